@@ -1,0 +1,79 @@
+"""The definition of the symmetric learned grid, and of its straight-through gradients.
+
+With step d, range q_m and exponent t (1 when linear):
+
+    C = sign(x) * min(|x|, q_m) ** t        codes = round(C * (1 / d))        Q = d * codes
+
+Ties round to even. The grid multiplies by a reciprocal, because compilers and accelerators do not
+all divide alike, and a value on a tie must get the same code everywhere. All maths is in float32.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+Round = Callable[[jax.Array], jax.Array]
+Gradients = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
+
+
+def _log_magnitude(clipped: jax.Array) -> jax.Array:
+    return jnp.log(jnp.where(clipped == 0, 1.0, jnp.abs(clipped)))
+
+
+def compand(x: jax.Array, q_m: jax.Array, t: jax.Array | None) -> jax.Array:
+    """Returns C, the value before rounding."""
+    clipped = jnp.minimum(jnp.maximum(x.astype(jnp.float32), -q_m), q_m)
+    if t is None:
+        return clipped
+    # exp and log are much cheaper than pow.
+    return jnp.sign(clipped) * jnp.exp(t * _log_magnitude(clipped))
+
+
+def codes(
+    x: jax.Array, inverse_d: jax.Array, q_m: jax.Array, t: jax.Array | None, round_: Round = jnp.rint
+) -> jax.Array:
+    """Returns the integer codes of `x`, as floats."""
+    return round_(compand(x, q_m, t) * inverse_d)
+
+
+def gradient_terms(
+    x: jax.Array,
+    cotangent: jax.Array,
+    inverse_d: jax.Array,
+    q_m: jax.Array,
+    t: jax.Array | None,
+    round_: Round = jnp.rint,
+) -> Gradients:
+    """Returns each element's share of the gradients for x, d, q_m and t."""
+    x, cotangent = x.astype(jnp.float32), cotangent.astype(jnp.float32)
+    companded = compand(x, q_m, t)
+    scaled = companded * inverse_d
+    inside = jnp.abs(x) <= q_m
+    for_x = jnp.where(inside, cotangent, 0.0)
+    for_d = cotangent * (round_(scaled) - scaled)
+    for_q_m = jnp.where(inside, 0.0, jnp.where(x < 0, -cotangent, cotangent))
+    if t is None:
+        return for_x, for_d, for_q_m, None
+    slope = t * jnp.exp((t - 1) * jnp.log(q_m))
+    for_t = cotangent * companded * _log_magnitude(compand(x, q_m, None))
+    return for_x, for_d, for_q_m * slope, for_t
+
+
+def forward(x: jax.Array, d: jax.Array, q_m: jax.Array, t: jax.Array | None) -> jax.Array:
+    """Returns Q in the dtype of `x`. The scalars share one shape, which broadcasts to `x`."""
+    return (codes(x, 1 / d, q_m, t) * d).astype(x.dtype)
+
+
+def backward(
+    x: jax.Array, cotangent: jax.Array, d: jax.Array, q_m: jax.Array, t: jax.Array | None
+) -> Gradients:
+    """Returns the gradients for x, d, q_m and t."""
+    for_x, for_d, for_q_m, for_t = gradient_terms(x, cotangent, 1 / d, q_m, t)
+    padded = (1,) * (x.ndim - d.ndim) + d.shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+
+    def total(term: jax.Array) -> jax.Array:
+        return term.sum(axes).reshape(d.shape)
+
+    return for_x.astype(x.dtype), total(for_d), total(for_q_m), None if for_t is None else total(for_t)
