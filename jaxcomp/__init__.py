@@ -1,0 +1,66 @@
+"""Makes JAX and Flax models smaller. A model is a pair `(apply, params)`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxcomp import linen, nnx
+    from jaxcomp.checkpoint.export import export
+    from jaxcomp.checkpoint.store import load, save
+    from jaxcomp.graph.groups import Groups, find_groups
+    from jaxcomp.graph.shrink import shrink
+    from jaxcomp.numerics.learned_bits import LearnedBits
+    from jaxcomp.numerics.quantized_array import QuantizedArray
+    from jaxcomp.qat.quantizers import fake_quantize, pack
+    from jaxcomp.qat.state import progress
+    from jaxcomp.qat.transforms import geta, prune
+    from jaxcomp.report.summary import summary
+
+__all__ = [
+    "Groups",
+    "LearnedBits",
+    "QuantizedArray",
+    "export",
+    "fake_quantize",
+    "find_groups",
+    "geta",
+    "linen",
+    "load",
+    "nnx",
+    "pack",
+    "progress",
+    "prune",
+    "save",
+    "shrink",
+    "summary",
+]
+
+# Names load on first use, so that importing the package does not import JAX.
+_HOMES = {
+    "Groups": "graph.groups",
+    "LearnedBits": "numerics.learned_bits",
+    "QuantizedArray": "numerics.quantized_array",
+    "export": "checkpoint.export",
+    "fake_quantize": "qat.quantizers",
+    "find_groups": "graph.groups",
+    "geta": "qat.transforms",
+    "load": "checkpoint.store",
+    "pack": "qat.quantizers",
+    "progress": "qat.state",
+    "prune": "qat.transforms",
+    "save": "checkpoint.store",
+    "shrink": "graph.shrink",
+    "summary": "report.summary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

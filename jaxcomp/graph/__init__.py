@@ -1,0 +1,1 @@
+"""Jaxprs: finding layers and dependency groups, and running a model narrower or quantized."""

@@ -1,0 +1,72 @@
+"""Names for the leaves of a parameter tree, such as "Conv_0/kernel"."""
+
+import difflib
+import fnmatch
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import jax
+
+from jaxcomp.numerics.quantized_array import QuantizedArray
+
+PyTree = Any
+_BOX = jax.tree_util.GetAttrKey("value")
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, QuantizedArray)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    # Flax boxes some leaves, at some times. A name must not depend on that.
+    while path and path[-1] == _BOX:
+        path = path[:-1]
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def flatten(tree: PyTree) -> dict[str, Any]:
+    """Returns the leaves by name, in tree order. A packed array is one leaf."""
+    leaves: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_packed):
+        if (name := _name(path)) in leaves:
+            raise ValueError(f"Two leaves are both named {name!r}. Rename one of them.")
+        leaves[name] = leaf
+    return leaves
+
+
+def replace(tree: PyTree, leaves: Mapping[str, Any]) -> PyTree:
+    """Returns `tree` with the named leaves replaced."""
+    return jax.tree.map_with_path(
+        lambda path, leaf: leaves.get(_name(path), leaf), tree, is_leaf=_is_packed
+    )
+
+
+def masked(tree: PyTree, mask: Any) -> frozenset[str]:
+    """Names the leaves that a mask marks: a boolean tree, a prefix of one, or a function."""
+    if mask is None:
+        return frozenset()
+    try:
+        flags = jax.tree.map(
+            lambda flag, part: jax.tree.map(lambda _: flag, part, is_leaf=_is_packed),
+            mask(tree) if callable(mask) else mask,
+            tree,
+        )
+    except ValueError as error:
+        raise ValueError(f"The state= mask does not fit the model's params: {error}") from error
+    return frozenset(name for name, flag in flatten(flags).items() if flag)
+
+
+def matching(patterns: str | Iterable[str], names: Collection[str]) -> set[str]:
+    """Returns the names that hold a pattern as whole parts: "fc1" matches "a/fc1/w", not "fc10/w".
+
+    Raises:
+      ValueError: if a pattern matches nothing.
+    """
+    matches: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = {name for name in names if fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*")}
+        if not found:
+            near = difflib.get_close_matches(pattern, names, n=5, cutoff=0)
+            raise ValueError(f"The pattern {pattern!r} matches no layer. The nearest are {near}.")
+        matches |= found
+    return matches

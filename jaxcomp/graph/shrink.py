@@ -1,0 +1,101 @@
+"""Physically removes the groups that training has zeroed."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcomp.graph import paths, probe
+from jaxcomp.graph.evaluate import take
+from jaxcomp.graph.groups import Groups, check_leaves, sum_by_group
+from jaxcomp.graph.model import Compressed, as_compressed
+from jaxcomp.graph.paths import PyTree
+from jaxcomp.graph.trace import Apply
+from jaxcomp.numerics.quantized_array import QuantizedArray
+
+
+def shrink(apply: Apply, params: PyTree, groups: Groups) -> tuple[Apply, PyTree]:
+    """Removes every group whose parameters are all zero.
+
+    The result computes what the zeroed model did, at any batch size and in any mode, and can be
+    trained further. It is compared with the zeroed model before it is returned.
+
+    Args:
+      apply: the model, quantized or not.
+      params: its parameters and running state, after training with `geta` or `prune`.
+      groups: from `find_groups` on this model.
+
+    Returns:
+      The narrower model and its parameters, in the same tree.
+    """
+    model = as_compressed("shrink", apply, params)
+    model = dataclasses.replace(model, state=model.state | groups._state, example=groups._example)
+    weights, quantizers = model.split(params)
+    leaves = paths.flatten(weights)
+    if any(isinstance(leaf, QuantizedArray) for leaf in leaves.values()):
+        raise ValueError("This model is packed. Call shrink first, and then pack.")
+    check_leaves(groups, leaves, groups._cut)
+
+    alive = _alive(groups, leaves)
+    if alive.all():
+        warnings.warn("No group is zero, so shrink removed nothing.", stacklevel=2)
+        return model, params
+    kept = {name: dict(axes) for name, axes in model.kept.items()}
+    indices: dict[str, dict[int, np.ndarray]] = {}
+    for name, axes in groups._cut.items():
+        for axis, numbers in axes.items():
+            if not alive[numbers].all():
+                indices.setdefault(name, {})[axis] = np.flatnonzero(alive[numbers])
+                mask = kept.setdefault(name, {}).get(axis, np.ones(len(numbers), bool)).copy()
+                mask[mask.copy()] = alive[numbers]
+                kept[name][axis] = mask
+
+    @jax.jit
+    def cut(leaves: dict[str, Any], quantizers: dict[str, Any]) -> Any:
+        for name, axes in indices.items():
+            leaves[name] = take(leaves[name], axes)
+            if (scalars := quantizers.get(name, {}).get("w")) and scalars["range"].ndim:
+                per_channel = {a: i for a, i in axes.items() if scalars["range"].shape[a] > 1}
+                scalars["range"] = take(scalars["range"], per_channel)
+        return leaves, quantizers
+
+    leaves, quantizers = cut(leaves, quantizers)
+    small = dataclasses.replace(model, kept=kept)
+    small_params = model.join(paths.replace(weights, leaves), quantizers)
+    _verify(model, params, small, small_params, groups)
+    return small, small_params
+
+
+def _alive(groups: Groups, leaves: Mapping[str, Any]) -> np.ndarray:
+    @jax.jit
+    def nonzero(leaves: dict[str, Any]) -> jax.Array:
+        return sum_by_group(groups, jax.tree.map(functools.partial(jax.numpy.not_equal, 0), leaves))
+
+    alive = np.array(nonzero({name: leaves[name] for name in groups._zeroed}) > 0)
+    alive[-1] = True
+    for family in np.split(alive[:-1], np.cumsum([family.size for family in groups.families])[:-1]):
+        if family.size and not family.any():
+            family[0] = True
+    return alive
+
+
+def _verify(
+    model: Compressed, params: PyTree, small: Compressed, small_params: PyTree, groups: Groups
+) -> None:
+    graph = model.analyse(model.split(params)[0], groups._example).graph
+    updates = graph.state_outputs(model.state)
+
+    def outputs(model: Compressed, params: PyTree) -> np.ndarray:
+        leaves = probe.response(model, params, groups._example)
+        return probe.as_vector([leaf for i, leaf in enumerate(leaves) if i not in updates])
+
+    before, after = outputs(model, params), outputs(small, small_params)
+    if not probe.agree(before, after, probe.tolerance(graph)):
+        raise RuntimeError(
+            f"Removing the zero groups would change outputs by up to {abs(before - after).max():.3g}. "
+            "Check that running state is marked with state=, or exclude layers in find_groups."
+        )

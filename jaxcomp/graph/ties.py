@@ -1,0 +1,75 @@
+"""Bookkeeping for which indices of which axes can only be deleted together."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxcomp.graph.trace import Value
+
+
+class Axis(NamedTuple):
+    """An id for each index, and the value that its slice takes once its group is zeroed."""
+
+    ids: np.ndarray
+    rest: np.ndarray  # NaN where it is not known
+
+    def zeros_only(self) -> "Axis":
+        """The axis after a linear map along the others, which preserves only zeros."""
+        return Axis(self.ids, np.where(self.rest == 0, 0.0, np.nan))
+
+
+class Ties:
+    """Ids that rules tie together or freeze. Connected ids form a component."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._axes: dict[Value, list[Axis]] = {}
+        self._edges = [np.zeros((2, 0), int)]
+        self._frozen: list[tuple[np.ndarray, str]] = []
+        self.uniform: dict[Value, float] = {}  # arrays known to hold one value throughout
+
+    def __getitem__(self, value: Value) -> list[Axis]:
+        """Returns a value's axes. One that no rule made is computed in full, then sliced."""
+        if value not in self._axes:
+            self._axes[value] = [self.fresh(size) for size in value.shape]
+        return self._axes[value]
+
+    def __setitem__(self, value: Value, axes: list[Axis]) -> None:
+        self._axes[value] = axes
+
+    def constant(self, value: Value) -> float:
+        return self.uniform.get(value, value.scalar)
+
+    def fresh(self, size: int, rest: float = np.nan) -> Axis:
+        ids = np.arange(self._count, self._count + size)
+        self._count += size
+        if size == 1:
+            self.freeze(ids, "it has one channel")
+        return Axis(ids, np.full(size, rest))
+
+    def tie(self, first: np.ndarray, second: np.ndarray) -> None:
+        if first is not second:
+            self._edges.append(np.stack(np.broadcast_arrays(first, second)).reshape(2, -1))
+
+    def freeze(self, ids: np.ndarray, reason: str) -> None:
+        self._frozen.append((ids, reason))
+
+    def freeze_value(self, value: Value, reason: str) -> None:
+        for axis in self[value]:
+            self.freeze(axis.ids, reason)
+
+    def solve(self) -> "Components":
+        first, second = np.concatenate(self._edges, axis=1)
+        links = sparse.coo_array((np.ones(len(first), bool), (first, second)), (self._count,) * 2)
+        count, label = sparse.csgraph.connected_components(links, directed=False)
+        reasons = np.full(count, "", object)
+        for ids, reason in reversed(self._frozen):
+            reasons[label[ids]] = reason
+        labels = {value: [label[axis.ids] for axis in axes] for value, axes in self._axes.items()}
+        return Components(labels, reasons)
+
+
+class Components(NamedTuple):
+    labels: dict[Value, list[np.ndarray]]  # the component of each index of each axis
+    reasons: np.ndarray  # per component: the first reason why it must stay, or ""

@@ -1,0 +1,135 @@
+"""A model's jaxpr as a graph in which every call site has values of its own.
+
+Two calls of one jitted function share a jaxpr, so its variables cannot carry facts about either.
+Here a call's body reads the caller's values directly, and analyses can ignore calls altogether.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxcomp.graph import compat, paths
+from jaxcomp.graph.inputs import Inputs
+
+Apply = Callable[..., Any]
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    shape: tuple[int, ...]
+    dtype: Any
+    constant: Any = None
+    scalar: float = math.nan  # the value of a real scalar literal
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """One equation. Without `eqn`, it hands a result of a call's body to the caller."""
+
+    eqn: core.JaxprEqn | None
+    inputs: list[Value]
+    outputs: list[Value]
+    body: "list[Node] | None" = None
+    in_custom_rule: bool = False
+
+    @property
+    def primitive(self) -> str:
+        return self.eqn.primitive.name if self.eqn else "copy"
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params if self.eqn else {}
+
+    def operations(self) -> Iterator["Node"]:
+        """Yields this node or, for a call, all that it runs."""
+        if self.body is None:
+            yield self
+        for node in self.body or ():
+            yield from node.operations()
+
+
+@dataclasses.dataclass(eq=False)
+class Graph:
+    leaves: dict[str, Value]
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+    output_shapes: paths.PyTree
+
+    def operations(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield from node.operations()
+
+    def state_outputs(self, state: frozenset[str]) -> dict[int, str]:
+        """Maps positions in `outputs` to the state leaves that they update.
+
+        A call that updates state returns `(output, new_state)`. A leaf of `new_state` belongs to
+        the state leaf of its shape whose name ends with its own.
+        """
+        if not (isinstance(self.output_shapes, tuple) and len(self.output_shapes) == 2):
+            return {}
+        output, new_state = self.output_shapes
+        updates = {}
+        first = len(jax.tree.leaves(output))
+        for position, (tail, new) in enumerate(paths.flatten(new_state).items(), first):
+            owners = [
+                name
+                for name in state & self.leaves.keys()
+                if (not tail or f"/{name}".endswith(f"/{tail}"))
+                and self.leaves[name].shape == new.shape
+            ]
+            if owners:
+                updates[position] = min(owners, key=lambda name: (name.count("/"), name))
+        return updates
+
+
+def trace(apply: Apply, params: paths.PyTree, inputs: Inputs) -> Graph:
+    """Traces `apply`. Parameters and inputs may be abstract."""
+
+    def call(params: paths.PyTree, arrays: list[Any]) -> Any:
+        traced = inputs.with_arrays(arrays)
+        return apply(params, *traced.args, **traced.kwargs)
+
+    closed, output_shapes = jax.make_jaxpr(call, return_shape=True)(params, inputs.arrays())
+    arguments = [_value(var) for var in compat.open_jaxpr(closed)[0].invars]
+    leaves = dict(zip(paths.flatten(params), arguments, strict=False))
+    nodes, outputs = _expand(closed, arguments, in_custom_rule=False)
+    return Graph(leaves, arguments[len(leaves) :], nodes, outputs, output_shapes)
+
+
+def _value(var: Any, constant: Any = None) -> Value:
+    return Value(getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", None), constant)
+
+
+def _expand(
+    closed: Any, arguments: list[Value], in_custom_rule: bool
+) -> tuple[list[Node], list[Value]]:
+    jaxpr, constants = compat.open_jaxpr(closed)
+    scope = dict(zip(jaxpr.invars, arguments, strict=True))
+    scope |= {var: _value(var, c) for var, c in zip(jaxpr.constvars, constants, strict=True)}
+
+    def read(var: Any) -> Value:
+        if not isinstance(var, core.Literal):
+            return scope[var]
+        value = _value(var, var.val)
+        if not value.shape and isinstance(value.dtype, np.dtype) and value.dtype.kind != "c":
+            value.scalar = float(np.asarray(var.val))
+        return value
+
+    nodes = []
+    for eqn in jaxpr.eqns:
+        inputs, outputs = [read(var) for var in eqn.invars], [_value(var) for var in eqn.outvars]
+        node = Node(eqn, inputs, outputs, in_custom_rule=in_custom_rule)
+        if (called := compat.called_jaxpr(eqn)) is not None:
+            custom = in_custom_rule or node.primitive in compat.CUSTOM_RULES
+            body, results = _expand(called, inputs, custom)
+            returns = zip(results, outputs, strict=True)
+            node.body = body + [Node(None, [result], [output]) for result, output in returns]
+        scope.update(zip(eqn.outvars, outputs, strict=True))
+        nodes.append(node)
+    return nodes, [read(var) for var in jaxpr.outvars]

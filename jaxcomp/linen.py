@@ -1,0 +1,138 @@
+"""jaxcomp's verbs for Linen: each takes a module and its variables.
+
+Every collection but "params" is running state. While a verb traces the module, that state is
+mutable and random streams are supplied, so `kwargs={"train": True}` is all that a mode needs.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+import jaxcomp
+from jaxcomp.graph.groups import Groups
+from jaxcomp.graph.model import Compressed, has_quantizers
+from jaxcomp.graph.trace import Apply
+from jaxcomp.report.summary import Summary
+
+__all__ = ["export", "fake_quantize", "find_groups", "load", "pack", "save", "shrink", "summary"]
+
+Variables = Mapping[str, Any]
+Kwargs = Mapping[str, Any] | None
+
+# The core works on one tree: the "params" collection, so that layers have the names that the
+# optimizer sees, with all other collections under this key.
+_STATE = "@state"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CompressedModule:
+    """Stands in for a module once it is compressed. `apply` takes what the module's did."""
+
+    _apply: Apply
+
+    def apply(self, variables: Variables, *args: Any, **kwargs: Any) -> Any:
+        return self._apply(_to_tree(variables), *args, **kwargs)
+
+
+Module = nn.Module | CompressedModule
+
+
+def _to_tree(variables: Variables) -> dict[str, Any]:
+    if not isinstance(variables, Mapping) or "params" not in variables:
+        raise ValueError('Expected all the variables, as in {"params": ..., "batch_stats": ...}.')
+    params = variables["params"]
+    state = {name: tree for name, tree in variables.items() if name != "params"}
+    if has_quantizers(params):
+        return {"model": {**params["model"], _STATE: state}, "quant": params["quant"]}
+    return {**params, _STATE: state}
+
+
+def _to_variables(tree: Mapping[str, Any]) -> dict[str, Any]:
+    params = dict(tree["model"] if has_quantizers(tree) else tree)
+    state = params.pop(_STATE)
+    return {"params": {**tree, "model": params} if has_quantizers(tree) else params, **state}
+
+
+def _function(module: Module) -> Apply:
+    if isinstance(module, CompressedModule):
+        return module._apply
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected a Linen module, not {type(module).__name__}.")
+    return lambda tree, *args, **kwargs: module.apply(_to_variables(tree), *args, **kwargs)
+
+
+def _tracing(variables: Variables, kwargs: Kwargs) -> dict[str, Any]:
+    """Returns the `kwargs=` and `state=` with which the core can trace any mode."""
+    # Linen falls back on the "params" stream for any other that is missing.
+    supplied = {"rngs": {"params": jax.random.key(0)}}
+    mutable = [name for name in variables if name != "params"] or False
+    return {
+        "kwargs": {**supplied, "mutable": mutable, **(kwargs or {})},
+        "state": lambda tree: {name: name == _STATE for name in tree},
+    }
+
+
+def _wrap(apply: Apply, tree: Any) -> tuple[CompressedModule, dict[str, Any]]:
+    return CompressedModule(apply), _to_variables(tree)
+
+
+def fake_quantize(
+    module: Module, variables: Variables, *inputs: Any, kwargs: Kwargs = None, **options: Any
+) -> tuple[CompressedModule, dict[str, Any]]:
+    """See `jaxcomp.fake_quantize`. `variables["params"]` becomes `{"model": ..., "quant": ...}`."""
+    pair = _function(module), _to_tree(variables)
+    return _wrap(*jaxcomp.fake_quantize(*pair, *inputs, **_tracing(variables, kwargs), **options))
+
+
+def find_groups(
+    module: Module,
+    variables: Variables,
+    *inputs: Any,
+    kwargs: Kwargs = None,
+    exclude: str | Iterable[str] = (),
+) -> Groups:
+    """See `jaxcomp.find_groups`. The groups suit an optimizer of `variables["params"]`."""
+    pair = _function(module), _to_tree(variables)
+    return jaxcomp.find_groups(*pair, *inputs, exclude=exclude, **_tracing(variables, kwargs))
+
+
+def shrink(
+    module: Module, variables: Variables, groups: Groups
+) -> tuple[CompressedModule, dict[str, Any]]:
+    """See `jaxcomp.shrink`. Pass every collection, so that running statistics are cut too."""
+    return _wrap(*jaxcomp.shrink(_function(module), _to_tree(variables), groups))
+
+
+def pack(module: Module, variables: Variables) -> tuple[CompressedModule, dict[str, Any]]:
+    """See `jaxcomp.pack`."""
+    return _wrap(*jaxcomp.pack(_function(module), _to_tree(variables)))
+
+
+def summary(module: Module, variables: Variables, *inputs: Any, kwargs: Kwargs = None) -> Summary:
+    """See `jaxcomp.summary`."""
+    pair = _function(module), _to_tree(variables)
+    return jaxcomp.summary(*pair, *inputs, **_tracing(variables, kwargs))
+
+
+def save(directory: str | os.PathLike[str], module: Module, variables: Variables) -> None:
+    """See `jaxcomp.save`."""
+    jaxcomp.save(directory, _function(module), _to_tree(nn.meta.unbox(variables)))
+
+
+def load(
+    directory: str | os.PathLike[str], module: nn.Module, *, verify: bool = True
+) -> tuple[Module, dict[str, Any]]:
+    """See `jaxcomp.load`. `module` is the original, at its full width."""
+    apply, tree = jaxcomp.load(directory, _function(module), verify=verify)
+    return _wrap(apply, tree) if isinstance(apply, Compressed) else (module, _to_variables(tree))
+
+
+def export(
+    path: str | os.PathLike[str], module: Module, variables: Variables, *inputs: Any, **options: Any
+) -> None:
+    """See `jaxcomp.export`."""
+    jaxcomp.export(path, _function(module), _to_tree(variables), *inputs, **options)

@@ -1,0 +1,1 @@
+"""Number formats: learned quantizers and packed arrays."""

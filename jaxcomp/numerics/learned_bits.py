@@ -1,0 +1,101 @@
+"""GETA's quantizer, whose range and width are learned.
+
+A quantizer's scalars are a dict of float32 arrays: "bits", "range" (q_m, one value or one per
+channel) and, if it is non-linear, "power" (t). The step follows from them,
+
+    d = range ** power / levels(bits),
+
+so that no optimizer can make it negative, and all channels of a layer share one width.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels.fake_quant import fake_quant, reference
+
+MIN_BITS, MAX_BITS = 2, 16
+_FLOOR = 1e-12
+
+Scalars = Mapping[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnedBits:
+    """A symmetric quantizer whose range and bit width are trained (Qu et al., arXiv 2502.16638).
+
+    Attributes:
+      start: the width to begin with, from 2 to 16 bits.
+      nonlinear: also learn an exponent that is applied to magnitudes before rounding.
+      per_channel: learn a range for each output channel. For weights only.
+    """
+
+    start: int = 16
+    nonlinear: bool = False
+    per_channel: bool = False
+
+    def __post_init__(self) -> None:
+        if not MIN_BITS <= self.start <= MAX_BITS:
+            raise ValueError(f"start must be {MIN_BITS} to {MAX_BITS} bits, not {self.start}.")
+
+
+def initial_scalars(quantizer: LearnedBits, peak: jax.Array) -> dict[str, jax.Array]:
+    """Returns scalars that cover magnitudes up to `peak`, or up to 1 where it is zero."""
+    scalars = {
+        "bits": jnp.array(quantizer.start, jnp.float32),
+        "range": jnp.where(peak > 0, peak, 1).astype(jnp.float32),
+    }
+    if quantizer.nonlinear:
+        scalars["power"] = jnp.array(1, jnp.float32)
+    return scalars
+
+
+def levels(bits: Any, signed: Any = True) -> jax.Array:
+    """Returns the largest code: a whole number, with the gradient of 2 ** (bits - sign) - 1."""
+    bits = jnp.asarray(bits, jnp.float32)
+    bits = jnp.where(bits < MIN_BITS, MIN_BITS, jnp.where(bits > MAX_BITS, MAX_BITS, bits))
+    smooth = jnp.exp2(bits - signed) - 1
+    return jnp.rint(smooth) + (smooth - jax.lax.stop_gradient(smooth))
+
+
+def width(bits: Any, signed: bool = True) -> jax.Array:
+    """Returns the whole number of bits that a quantizer's codes need."""
+    return 32 - jax.lax.clz(levels(bits, signed).astype(jnp.int32)) + signed
+
+
+def grid(scalars: Scalars, signed: bool = True) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Returns the step d, the range q_m and the exponent t."""
+
+    def positive(name: str) -> jax.Array:
+        return jnp.maximum(jnp.abs(scalars[name]).astype(jnp.float32), _FLOOR)
+
+    q_m, t = positive("range"), positive("power") if "power" in scalars else None
+    # The barriers stop the compiler from folding or reassociating these few operations in one
+    # program and not in another, which would move values that lie on a tie.
+    q_m, t, top = jax.lax.optimization_barrier((q_m, t, levels(scalars["bits"], signed)))
+    return jax.lax.optimization_barrier(((q_m if t is None else q_m**t) / top, q_m, t))
+
+
+def quantize(
+    x: jax.Array, scalars: Scalars, signed: bool = True, implementation: Any = None
+) -> jax.Array:
+    """Rounds `x` to the grid. An unsigned grid is for values that cannot be negative."""
+    return fake_quant(x, *grid(scalars, signed), implementation=implementation)
+
+
+@jax.jit
+def _codes_and_step(weight: jax.Array, scalars: Scalars) -> tuple[jax.Array, jax.Array]:
+    d, q_m, t = grid(scalars)
+    return reference.codes(weight, 1 / d, q_m, t), d
+
+
+def to_packed(weight: jax.Array, scalars: Scalars) -> QuantizedArray:
+    """Returns the packed array that dequantizes to `quantize(weight, scalars)`."""
+    codes, step = _codes_and_step(weight, dict(scalars))
+    if not jnp.isfinite(codes * step).all():
+        raise FloatingPointError("the weight or its quantizer is not finite")
+    return QuantizedArray._from_codes(codes, step, weight.dtype)

@@ -1,0 +1,1 @@
+"""Compression during training: quantizers, GETA and pruning."""

@@ -1,0 +1,75 @@
+"""The default rule: channels and bits go where they cost the least loss for what they save.
+
+The mean square of a directional derivative over batches is the Fisher estimate of how far the loss
+rises along that direction. The backward pass already yields the two that matter: towards zeroing a
+group, and along a quantizer's rounding error. Both are in units of loss, so they compare across
+layers, which magnitudes do not once there is a normalisation between them.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.graph.groups import Groups, layer_macs, sum_by_group
+from jaxcomp.numerics.learned_bits import levels
+from jaxcomp.qat.widths import Slots
+
+Leaves = Mapping[str, jax.Array]
+
+
+def group_loss(groups: Groups, weights: Leaves, gradients: Leaves) -> jax.Array:
+    """Returns one batch's estimate of the loss from zeroing each group."""
+    products = {n: weights[n].astype(jnp.float32) * gradients[n] for n in groups._zeroed}
+    return jnp.square(sum_by_group(groups, products))
+
+
+def group_scores(
+    groups: Groups, loss: jax.Array, weights: Leaves, pruned: jax.Array, by_macs: bool
+) -> jax.Array:
+    """Returns the loss per group, or per MAC saved. Magnitude decides between equals."""
+    squares = {name: jnp.square(weights[name].astype(jnp.float32)) for name in groups._zeroed}
+
+    def relative(x: jax.Array) -> jax.Array:
+        return x / jnp.maximum(x[:-1].sum(), 1e-30)
+
+    score = relative(loss) + 1e-6 * relative(sum_by_group(groups, squares))
+    if not by_macs:
+        return score
+    saved = jax.grad(lambda alive: layer_macs(groups, alive).sum())(1.0 - pruned)
+    return score / jnp.maximum(relative(saved), 1e-30)
+
+
+def rounding_loss(slots: Slots, bits: jax.Array, bits_gradient: jax.Array) -> jax.Array:
+    """Returns one batch's estimate of s, where rounding to L levels costs s / L² in loss."""
+    top = levels(bits, slots.signed)
+    return jnp.square(bits_gradient * top * top / (top + 1))
+
+
+def allocate_bits(
+    slots: Slots, loss: jax.Array, macs: jax.Array, mean_bits: float | None, done: jax.Array
+) -> jax.Array:
+    """Returns whole widths that keep the estimated loss low under a MAC-weighted mean.
+
+    The mean falls from the highest widths to `mean_bits` as `done` goes from 0 to 1. From the
+    lowest widths, bits are bought one at a time, those that save most loss per MAC first.
+    """
+    price = macs[slots.layer] / macs[slots.layer].sum()
+    span = slots.high - slots.low
+    final = price @ span / 2 if mean_bits is None else mean_bits - price @ slots.low
+    budget = final + (1 - done) * jnp.maximum(price @ span - final, 0)
+
+    extra, slot = np.nonzero(np.arange(span.max())[:, None] < span)
+    if not len(slot):
+        return jnp.asarray(slots.low)
+    before, after = (levels(slots.low[slot] + extra + i, slots.signed[slot]) for i in (0, 1))
+    gain = loss[slot] * (before**-2 - after**-2) / price[slot]
+    offers = jnp.asarray(slot)[jnp.argsort(-gain)]
+
+    def buy(left: jax.Array, cost: jax.Array) -> tuple[jax.Array, jax.Array]:
+        affordable = cost <= left + 1e-5
+        return left - affordable * cost, affordable
+
+    _, bought = jax.lax.scan(buy, budget, price[offers])
+    return jnp.asarray(slots.low).at[offers].add(bought.astype(jnp.float32))

@@ -1,0 +1,75 @@
+"""The state of `geta` and `prune`, and the part of it that users log."""
+
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from jaxcomp.qat.schedule import STAGES
+
+
+class Progress(NamedTuple):
+    """How far compression has come. The fields are scalar arrays, so it can be read under jit.
+
+    Attributes:
+      stage: 0 for warm-up, 1 for projection, 2 for pruning and 3 for cool-down.
+      sparsity: the share of groups that are zero.
+      macs: the share of MACs that `shrink` would leave.
+      weight_bits: by layer, the width of its weight.
+      activation_bits: by layer, the width of its input.
+    """
+
+    stage: jax.Array
+    sparsity: jax.Array
+    macs: jax.Array
+    weight_bits: dict[str, jax.Array]
+    activation_bits: dict[str, jax.Array]
+
+    @property
+    def stage_name(self) -> str:
+        return STAGES[int(self.stage)]
+
+    def __str__(self) -> str:
+        parts = [self.stage_name, f"{float(self.sparsity):.0%} pruned"]
+        for name, bits in (("weights", self.weight_bits), ("inputs", self.activation_bits)):
+            if widths := sorted(map(int, bits.values())):
+                ends = dict.fromkeys((str(widths[0]), str(widths[-1])))
+                parts.append(f"{name} {'-'.join(ends)} bits")
+        return ", ".join(parts)
+
+
+class GetaState(NamedTuple):
+    """Vectors over groups have a spare last entry. Those over quantizers are None without any."""
+
+    geta_version: jax.Array  # of this layout, for checkpoints
+    count: jax.Array
+    inner_state: optax.OptState
+    quantizer_state: optax.OptState
+    pruned: jax.Array
+    fading: jax.Array
+    group_loss: jax.Array
+    rounding_loss: jax.Array | None
+    start_bits: jax.Array | None
+    compression: Progress
+
+
+def progress(opt_state: Any) -> Progress:
+    """Reads the stage, sparsity and bit widths from an optimizer state.
+
+    Args:
+      opt_state: any tree that holds the state of one `geta` or `prune`, such as a chain's state, a
+        `TrainState` or an `nnx.Optimizer`.
+    """
+
+    def is_progress(node: Any) -> bool:
+        return isinstance(node, Progress)
+
+    found = list(filter(is_progress, jax.tree.leaves(opt_state, is_leaf=is_progress)))
+    if len(found) != 1:
+        raise ValueError(f"Expected the state of one geta or prune, but found {len(found)}.")
+    # NNX boxes each array of an optimizer's state in a variable.
+    return jax.tree.map(
+        lambda box: jax.tree.leaves(box)[0],
+        found[0],
+        is_leaf=lambda node: not isinstance(node, Progress | dict),
+    )

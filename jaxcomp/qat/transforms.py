@@ -1,0 +1,131 @@
+"""`geta` and `prune`, the optax transforms."""
+
+from typing import Literal
+
+import optax
+
+from jaxcomp.graph.groups import Groups
+from jaxcomp.qat.schedule import Schedule
+from jaxcomp.qat.selection import Selector
+from jaxcomp.qat.step import Engine
+from jaxcomp.qat.widths import bit_range
+
+Rule = Literal["fisher", "published"]
+
+
+def geta(
+    inner: optax.GradientTransformation,
+    groups: Groups,
+    *,
+    steps: int,
+    sparsity: float | None = None,
+    macs: float | None = None,
+    multiple_of: int = 1,
+    bits: int | tuple[int, int] = (4, 8),
+    activation_bits: int | tuple[int, int] | None = None,
+    mean_bits: float | None = None,
+    rule: Rule = "fisher",
+    warmup_steps: int | None = None,
+    projection_steps: int | None = None,
+    projection_periods: int | None = None,
+    pruning_steps: int | None = None,
+    pruning_periods: int | None = None,
+    quantizer_optimizer: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Prunes and chooses bit widths while `inner` trains (Qu et al., arXiv 2502.16638).
+
+    A run warms up, lowers the limit on widths, prunes in periods, and then cools down with the
+    structure fixed. The transform goes last in a chain; `MultiSteps` and `apply_if_finite` may wrap
+    it. All arguments are static, so put `inject_hyperparams` around `inner`.
+
+    Args:
+      inner: the optimizer, learning rate included. It sees the model's own tree, `params["model"]`.
+      groups: from `find_groups`.
+      steps: the length of the run, in updates applied. Later steps go on cooling down.
+      sparsity: the share of groups to zero, rounded down to whole groups. The default is 0.5.
+      macs: in place of `sparsity`, the most that may remain of the MACs, as a share.
+      multiple_of: pruned layers keep a multiple of this many channels. Groups then go in blocks,
+        until the target is met or passed.
+      bits: the lowest and highest width that a weight may end with, or one width for all.
+      activation_bits: the same for layers' inputs. The default is `bits`.
+      mean_bits: the most that the final widths may average, weighted by their layers' MACs. The
+        default is the middle of the range. For the "fisher" rule only.
+      rule: "fisher" ranks channels and bits by the loss that they are estimated to save.
+        "published" is the paper's saliency and joint step.
+      warmup_steps: by default a tenth of `steps`.
+      projection_steps: by default a tenth of `steps`.
+      projection_periods: the number of cuts to the limit on widths, by default 4.
+      pruning_steps: by default three tenths of `steps`.
+      pruning_periods: the number of rounds of pruning, by default 10.
+      quantizer_optimizer: trains widths, and the logarithms of ranges and exponents. The default is
+        Adam, at a rate that falls from 0.01 to 0 over `steps`.
+
+    Returns:
+      A transform for the params that `fake_quantize` returned. `update` needs `params`.
+    """
+    schedule = Schedule.create(
+        steps, warmup_steps, projection_steps, projection_periods, pruning_steps, pruning_periods
+    )
+    ranges = {
+        "w": bit_range("bits", bits),
+        "x": bit_range("activation_bits", bits if activation_bits is None else activation_bits),
+    }
+    if mean_bits is not None and rule == "published":
+        raise ValueError('The published rule sets widths itself, so mean_bits needs rule="fisher".')
+    budget = sparsity, macs, multiple_of
+    return _transform(inner, groups, schedule, budget, rule, quantizer_optimizer, ranges, mean_bits)
+
+
+def prune(
+    inner: optax.GradientTransformation,
+    groups: Groups,
+    *,
+    steps: int,
+    sparsity: float | None = None,
+    macs: float | None = None,
+    multiple_of: int = 1,
+    rule: Rule = "fisher",
+    warmup_steps: int | None = None,
+    pruning_steps: int | None = None,
+    pruning_periods: int | None = None,
+    quantizer_optimizer: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Prunes while `inner` trains. The arguments mean what they do for `geta`.
+
+    There is no projection stage. If the model has quantizers, they keep their widths and train
+    their ranges.
+    """
+    schedule = Schedule.create(steps, warmup_steps, 0, None, pruning_steps, pruning_periods)
+    budget = sparsity, macs, multiple_of
+    return _transform(inner, groups, schedule, budget, rule, quantizer_optimizer, None, None)
+
+
+def _transform(
+    inner: optax.GradientTransformation,
+    groups: Groups,
+    schedule: Schedule,
+    budget: tuple[float | None, float | None, int],
+    rule: Rule,
+    quantizer_optimizer: optax.GradientTransformation | None,
+    ranges: dict[str, tuple[int, int]] | None,
+    mean_bits: float | None,
+) -> optax.GradientTransformationExtraArgs:
+    if not isinstance(groups, Groups):
+        raise TypeError(f"groups must come from find_groups, not be a {type(groups).__name__}.")
+    if not groups._costs:
+        raise ValueError(f"find_groups found no dense or conv layer.\n{groups}")
+    if rule not in ("fisher", "published"):
+        raise ValueError(f'rule must be "fisher" or "published", not {rule!r}.')
+    if quantizer_optimizer is None:
+        quantizer_optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, schedule.steps))
+    engine = Engine(
+        inner=optax.with_extra_args_support(inner),
+        quantizer_optimizer=optax.with_extra_args_support(quantizer_optimizer),
+        groups=groups,
+        schedule=schedule,
+        selector=Selector(groups, schedule.periods, *budget),
+        published=rule == "published",
+        ranges=ranges,
+        mean_bits=mean_bits,
+    )
+    return optax.GradientTransformationExtraArgs(engine.init, engine.update)

@@ -1,0 +1,60 @@
+"""The bit widths that a run may use, laid out as vectors over all quantizers."""
+
+import numbers
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.graph.groups import Groups
+from jaxcomp.graph.model import Quantizers
+from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
+
+
+def bit_range(name: str, bits: int | Sequence[int]) -> tuple[int, int]:
+    """Checks a width or a pair of widths, and returns the pair."""
+    pair = tuple(bits) if isinstance(bits, Sequence) else (bits, bits)
+    whole = len(pair) == 2 and all(isinstance(b, numbers.Integral) for b in pair)
+    if not (whole and MIN_BITS <= pair[0] <= pair[1] <= MAX_BITS):
+        raise ValueError(
+            f"{name} must be (lowest, highest), whole numbers from {MIN_BITS} to {MAX_BITS}, "
+            f"not {bits!r}."
+        )
+    return int(pair[0]), int(pair[1])
+
+
+class Slots(NamedTuple):
+    """One entry per quantizer."""
+
+    keys: list[tuple[str, str]]  # its layer, and "w" or "x"
+    layer: np.ndarray  # the layer's position in `layer_macs`
+    signed: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(
+        cls, quantizers: Quantizers, groups: Groups, ranges: dict[str, tuple[int, int]]
+    ) -> "Slots":
+        position = {name: index for index, name in enumerate(groups._costs)}
+        if missing := sorted(quantizers.keys() - position.keys()):
+            raise ValueError(
+                f"The layers {missing} are quantized, but find_groups did not meet them. Give it "
+                "the same model, input and kwargs as fake_quantize."
+            )
+        keys = sorted((layer, role) for layer, roles in quantizers.items() for role in roles)
+        return cls(
+            keys,
+            np.array([position[layer] for layer, _ in keys]),
+            np.array([role == "w" or groups._costs[layer].signed_input for layer, role in keys]),
+            *np.array([ranges[role] for _, role in keys], np.float32).T,
+        )
+
+    def bits(self, quantizers: Quantizers) -> jax.Array:
+        return jnp.stack([quantizers[layer][role]["bits"] for layer, role in self.keys])
+
+    def ceiling(self, start: jax.Array, projected: jax.Array) -> jax.Array:
+        """Returns the highest widths allowed once a share of the cuts has been made."""
+        return self.high + jnp.floor(jnp.maximum(start - self.high, 0) * (1 - projected) + 1e-3)

@@ -1,0 +1,139 @@
+"""Counts each layer's width, bits, MACs, BOPs and bytes."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxcomp.graph import paths
+from jaxcomp.graph.groups import build_groups
+from jaxcomp.graph.inputs import Inputs
+from jaxcomp.graph.model import as_compressed
+from jaxcomp.graph.trace import Apply
+from jaxcomp.numerics import learned_bits
+from jaxcomp.numerics.quantized_array import QuantizedArray
+from jaxcomp.report import render
+
+
+class LayerSummary(NamedTuple):
+    """One dense or conv layer. `bytes` is what its weight takes as it is stored now."""
+
+    name: str
+    kind: str
+    width: int
+    original_width: int
+    weight_bits: int
+    activation_bits: int
+    macs: int
+    bops: int
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """A model's costs on one input. It prints as a table, and shows as HTML in a notebook.
+
+    Attributes:
+      layers: the dense and conv layers, in the order they run.
+      left_whole: why each layer or matrix cannot be pruned.
+      left_float: why each layer or matrix of a quantized model is not quantized.
+      macs: the multiply-accumulates of all layers.
+      bops: the sum of each layer's MACs times its weight bits times its activation bits.
+      bytes: the size of all arrays, biases, running state and quantizers included.
+      original_macs: the same as `macs` before compression, as are the two below.
+      original_bops: BOPs before compression.
+      original_bytes: bytes before compression.
+    """
+
+    layers: tuple[LayerSummary, ...]
+    left_whole: Mapping[str, str]
+    left_float: Mapping[str, str]
+    macs: int
+    bops: int
+    bytes: int
+    original_macs: int
+    original_bops: int
+    original_bytes: int
+
+    def __repr__(self) -> str:
+        return render.text(self)
+
+    def _repr_html_(self) -> str:
+        return render.html(self)
+
+
+def summary(
+    apply: Apply,
+    params: paths.PyTree,
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    state: Any = None,
+) -> Summary:
+    """Measures a model at any stage of compression.
+
+    Widths and bytes are those of the arrays as they are: they fall with `shrink` and `pack`.
+
+    Args:
+      apply: the model.
+      params: its parameters.
+      *inputs: an input. MACs and BOPs are for all of it, so pass a batch of one for one example's.
+      kwargs: keyword arguments for `apply`.
+      state: a mask that marks running state, if no earlier verb was told.
+    """
+    model = as_compressed("summary", apply, params, state)
+    example = Inputs.example("summary", inputs, kwargs)
+    weights, quantizers = model.split(params)
+    analysis, leaves = model.analyse(weights, example), paths.flatten(weights)
+
+    def bits(name: str, role: str, value: Any) -> int:
+        if role == "w" and isinstance(leaves[name], QuantizedArray):
+            return leaves[name].bits
+        if scalars := quantizers.get(name, {}).get(role):
+            signed = role == "w" or name not in model.unsigned
+            return int(learned_bits.width(scalars["bits"], signed))
+        return 8 * value.dtype.itemsize
+
+    rows, original_macs, original_bops = [], 0, 0
+    for name, layer in analysis.layers.items():
+        axes = [use.mac_axes for use in layer.uses]
+        macs = sum(math.prod(len(analysis.remaining(*axis)) for axis in use) for use in axes)
+        full_macs = sum(math.prod(value.shape[axis] for value, axis in use) for use in axes)
+        first = layer.uses[0]
+        weight, data = first.node.inputs[first.weight], first.node.inputs[1 - first.weight]
+        weight_bits, activation_bits = bits(name, "w", weight), bits(name, "x", data)
+        rows.append(
+            LayerSummary(
+                name,
+                layer.kind,
+                math.prod(len(analysis.remaining(weight, axis)) for axis in first.output_axes),
+                math.prod(weight.shape[axis] for axis in first.output_axes),
+                weight_bits,
+                activation_bits,
+                macs,
+                macs * weight_bits * activation_bits,
+                _bytes(leaves[name]),
+            )
+        )
+        original_macs += full_macs
+        original_bops += full_macs * 64 * weight.dtype.itemsize * data.dtype.itemsize
+
+    return Summary(
+        layers=tuple(rows),
+        left_whole=build_groups(analysis, model.state, example).left_whole,
+        left_float={**model.unquantized, **analysis.not_layers} if model.quantized else {},
+        macs=sum(row.macs for row in rows),
+        bops=sum(row.bops for row in rows),
+        bytes=_bytes(params),
+        original_macs=original_macs,
+        original_bops=original_bops,
+        original_bytes=sum(
+            math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in analysis.graph.leaves.values()
+        ),
+    )
+
+
+def _bytes(tree: paths.PyTree) -> int:
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in types)
