@@ -49,6 +49,7 @@ class Groups:
     _costs: Mapping[str, LayerCost]
     _state: frozenset[str]
     _example: Inputs
+    _nested: bool = False  # whether the optimizer finds the model under "model" even without "quant"
 
     def __len__(self) -> int:
         return sum(family.size for family in self.families)

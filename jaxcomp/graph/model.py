@@ -143,7 +143,7 @@ class Compressed:
         leaves = paths.flatten(weights)
         if missing := self.kept.keys() - leaves.keys():
             raise ValueError(f"This shrunk model needs {sorted(missing)}, which params lacks.")
-        full = {name: self._full_size(name, leaf) for name, leaf in leaves.items()}
+        full = {name: self.full_size(name, leaf) for name, leaf in leaves.items()}
         graph = trace(self.original, paths.replace(weights, full), inputs)
         layers, not_layers = find_layers(graph, self.state)
         components = channels.follow(graph, layers, self.state)
@@ -156,7 +156,8 @@ class Compressed:
                 deleted[labels] = True
         return Analysis(graph, layers, not_layers, components, deleted)
 
-    def _full_size(self, name: str, leaf: Any) -> Any:
+    def full_size(self, name: str, leaf: Any) -> Any:
+        """Returns a leaf, or its abstract value before it was shrunk or packed."""
         packed = isinstance(leaf, QuantizedArray)
         if not packed and name not in self.kept:
             return leaf

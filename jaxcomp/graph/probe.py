@@ -19,24 +19,27 @@ def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
         return jax.jit(function)(*arguments)
 
 
-def without_input_rounding(model: Compressed, inputs: Inputs) -> Callable[..., Any]:
-    """Returns the model as a function of params and input arrays.
-
-    Activations stay float, since a last-bit difference on a tie would move one by a whole step.
-    """
-    return lambda params, arrays: model.run(model.dense(params), inputs.with_arrays(arrays), {})
+def without_input_rounding(model: Compressed, params: PyTree, inputs: Inputs) -> Any:
+    """Calls the model with float activations, which no last-bit difference moves by a whole step."""
+    return model.run(model.dense(params), inputs, {})
 
 
-def response(model: Compressed, params: PyTree, example: Inputs) -> list[np.ndarray]:
-    """Returns the leaves of the model's output on the probe."""
-    call = without_input_rounding(model, example)
-    return jax.tree.leaves(precisely(call, params, example.probe().arrays()))
+def response(model: Compressed, params: PyTree, example: Inputs) -> np.ndarray:
+    """Returns the model's output on the probe as one vector, without any updated state."""
+
+    def call(params: PyTree, arrays: list[Any]) -> Any:
+        return without_input_rounding(model, params, example.with_arrays(arrays))
+
+    updates = model.analyse(model.split(params)[0], example).graph.state_outputs(model.state)
+    leaves = jax.tree.leaves(precisely(call, params, example.probe().arrays()))
+    return as_vector([leaf for position, leaf in enumerate(leaves) if position not in updates])
 
 
-def as_vector(outputs: list[Any]) -> np.ndarray:
+def as_vector(outputs: PyTree) -> np.ndarray:
     """Joins the finite part of the float outputs. Integers, such as an argmax, may flip on ties."""
-    floats = [np.ravel(x).astype(float) for x in outputs if jnp.issubdtype(x.dtype, jnp.floating)]
-    return np.nan_to_num(np.concatenate([np.zeros(0), *floats]), posinf=0, neginf=0)
+    floats = [x for x in jax.tree.leaves(outputs) if jnp.issubdtype(x.dtype, jnp.floating)]
+    joined = np.concatenate([np.zeros(0), *(np.asarray(x, float).ravel() for x in floats)])
+    return np.nan_to_num(joined, posinf=0, neginf=0)
 
 
 def tolerance(graph: Graph) -> float:

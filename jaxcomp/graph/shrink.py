@@ -1,7 +1,6 @@
 """Physically removes the groups that training has zeroed."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -73,7 +72,7 @@ def shrink(apply: Apply, params: PyTree, groups: Groups) -> tuple[Apply, PyTree]
 def _alive(groups: Groups, leaves: Mapping[str, Any]) -> np.ndarray:
     @jax.jit
     def nonzero(leaves: dict[str, Any]) -> jax.Array:
-        return sum_by_group(groups, jax.tree.map(functools.partial(jax.numpy.not_equal, 0), leaves))
+        return sum_by_group(groups, {name: leaf != 0 for name, leaf in leaves.items()})
 
     alive = np.array(nonzero({name: leaves[name] for name in groups._zeroed}) > 0)
     alive[-1] = True
@@ -87,13 +86,8 @@ def _verify(
     model: Compressed, params: PyTree, small: Compressed, small_params: PyTree, groups: Groups
 ) -> None:
     graph = model.analyse(model.split(params)[0], groups._example).graph
-    updates = graph.state_outputs(model.state)
-
-    def outputs(model: Compressed, params: PyTree) -> np.ndarray:
-        leaves = probe.response(model, params, groups._example)
-        return probe.as_vector([leaf for i, leaf in enumerate(leaves) if i not in updates])
-
-    before, after = outputs(model, params), outputs(small, small_params)
+    before = probe.response(model, params, groups._example)
+    after = probe.response(small, small_params, groups._example)
     if not probe.agree(before, after, probe.tolerance(graph)):
         raise RuntimeError(
             f"Removing the zero groups would change outputs by up to {abs(before - after).max():.3g}. "

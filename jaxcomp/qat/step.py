@@ -66,7 +66,7 @@ class Engine:
         if params is None:
             raise ValueError("geta and prune need the parameters: tx.update(grads, state, params).")
         weight_tree, quantizers = self._split(params)
-        gradient_tree = gradients["model"] if has_quantizers(params) else gradients
+        gradient_tree = gradients["model"] if self._is_nested(params) else gradients
         weights, slots = paths.flatten(weight_tree), self._slots(quantizers)
         now = self.schedule.at(state.count)
 
@@ -102,16 +102,18 @@ class Engine:
             fading=state.fading & ~now.closes,
             compression=self._progress(now.stage, pruned, slots, bits),
         )
-        if not has_quantizers(params):
+        if not self._is_nested(params):
             return paths.replace(gradients, updates), state
         named = {f"model/{name}".rstrip("/"): update for name, update in updates.items()}
         named |= {f"quant/{name}": update for name, update in quantizer_updates.items()}
         return paths.replace(gradients, named), state
 
+    def _is_nested(self, params: PyTree) -> bool:
+        return has_quantizers(params) or self.groups._nested
+
     def _split(self, params: PyTree) -> tuple[PyTree, Quantizers]:
-        weights, quantizers = params, {}
-        if has_quantizers(params):
-            weights, quantizers = params["model"], read_quantizers(params["quant"])
+        weights = params["model"] if self._is_nested(params) else params
+        quantizers = read_quantizers(params["quant"]) if has_quantizers(params) else {}
         leaves = paths.flatten(weights)
         if any(isinstance(leaf, QuantizedArray) for leaf in leaves.values()):
             raise ValueError("A packed model cannot be trained. Train first, and then pack.")

@@ -1,0 +1,18 @@
+"""Times functions in turn, so that a change in the machine's speed falls on all of them alike."""
+
+import time
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+
+def interleaved(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:
+    """Returns the seconds of each call in each round. A call must wait for its own result."""
+    names, rng = list(calls), np.random.default_rng(0)
+    seconds = {name: np.zeros(rounds + 2) for name in names}
+    for round_ in range(rounds + 2):
+        for name in map(str, rng.permutation(names)):
+            start = time.perf_counter()
+            calls[name]()
+            seconds[name][round_] = time.perf_counter() - start
+    return {name: times[2:] for name, times in seconds.items()}

@@ -1,0 +1,121 @@
+"""The stored format: a versioned JSON manifest, and one flat array per dtype."""
+
+import base64
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.checkpoint import identity, skeleton
+from jaxcomp.graph import paths
+from jaxcomp.graph.model import Compressed
+from jaxcomp.graph.paths import PyTree
+from jaxcomp.graph.trace import Apply
+
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """Everything but the arrays' contents. The fields are the keys of the JSON object."""
+
+    params: list[Any]  # the tree's skeleton
+    custom_nodes: list[str]
+    arrays: dict[str, list[int]]  # by dtype: the length and the CRC-32
+    quantized: bool
+    state: list[str]
+    unsigned: list[str]
+    unquantized: dict[str, str]
+    kept: list[list[Any]]  # the leaf, the axis, its original size, and its mask in base 64
+    identity: dict[str, Any] | None
+
+    def to_metadata(self) -> dict[str, Any]:
+        text = json.dumps(dataclasses.asdict(self), separators=(",", ":"))
+        return {"jaxcomp_version": VERSION, "crc32": zlib.crc32(text.encode()), "manifest": text}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> "Manifest":
+        if zlib.crc32(metadata["manifest"].encode()) != metadata["crc32"]:
+            raise ValueError("its settings fail their checksum")
+        return cls(**json.loads(metadata["manifest"]))
+
+    def empty_arrays(self) -> dict[str, np.ndarray]:
+        return {name: np.empty(size, jnp.dtype(name)) for name, (size, _) in self.arrays.items()}
+
+    def check(self, arrays: Mapping[str, np.ndarray]) -> None:
+        if _fingerprints(arrays) != self.arrays:
+            raise ValueError("its arrays fail their checksum")
+
+
+def _fingerprints(arrays: Mapping[str, np.ndarray]) -> dict[str, list[int]]:
+    return {name: [len(a), zlib.crc32(a.view(np.uint8).data)] for name, a in arrays.items()}
+
+
+def encode(model: Compressed, params: PyTree) -> tuple[Manifest, dict[str, np.ndarray]]:
+    encoder = skeleton.Encoder()
+    tree = encoder.encode(model.join(*model.split(params)))
+    arrays = encoder.arrays()
+    if not arrays:
+        raise ValueError("params holds no arrays to save.")
+    kept = [
+        [name, axis, len(mask), base64.b64encode(np.packbits(mask).data).decode()]
+        for name, axes in model.kept.items()
+        for axis, mask in axes.items()
+    ]
+    manifest = Manifest(
+        params=tree,
+        custom_nodes=sorted(encoder.custom),
+        arrays=_fingerprints(arrays),
+        quantized=model.quantized,
+        state=sorted(model.state),
+        unsigned=sorted(model.unsigned),
+        unquantized=dict(model.unquantized),
+        kept=kept,
+        identity=identity.record(model, params),
+    )
+    return manifest, arrays
+
+
+def decode(
+    manifest: Manifest, arrays: Mapping[str, np.ndarray], original: Apply, like: PyTree
+) -> tuple[Compressed, PyTree]:
+    kept: dict[str, dict[int, np.ndarray]] = {}
+    for name, axis, size, mask in manifest.kept:
+        bits = np.unpackbits(np.frombuffer(base64.b64decode(mask), np.uint8), count=size)
+        kept.setdefault(name, {})[axis] = bits.astype(bool)
+    model = Compressed(
+        original,
+        example=identity.example(manifest.identity),
+        state=frozenset(manifest.state),
+        quantized=manifest.quantized,
+        unsigned=frozenset(manifest.unsigned),
+        unquantized=manifest.unquantized,
+        kept=kept,
+    )
+    weights, quantizers = model.split(skeleton.decode(manifest.params, arrays))
+    if like is not None:
+        leaves = paths.flatten(weights)
+        _check_leaves(model, leaves, paths.flatten(like))
+        weights = paths.replace(like, leaves)
+    elif manifest.custom_nodes:
+        raise ValueError(
+            f"The saved params hold {manifest.custom_nodes}, which only your code can rebuild. Pass "
+            "the uncompressed model's params, real or abstract, as like=."
+        )
+    return model, model.join(weights, quantizers)
+
+
+def _check_leaves(model: Compressed, saved: Mapping[str, Any], like: Mapping[str, Any]) -> None:
+    problem = "The checkpoint is for another model:"
+    if missing := sorted(like.keys() - saved.keys()):
+        raise ValueError(f"{problem} it lacks {missing}.")
+    if extra := sorted(saved.keys() - like.keys()):
+        raise ValueError(f"{problem} it also has {extra}.")
+    for name, leaf in saved.items():
+        shape, expected = (getattr(x, "shape", ()) for x in (model.full_size(name, leaf), like[name]))
+        if shape != expected:
+            raise ValueError(f"{problem} its {name} had the shape {shape}, not {expected}.")

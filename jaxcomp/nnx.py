@@ -1,0 +1,172 @@
+"""jaxcomp's verbs for NNX: each takes a module, and returns a new one.
+
+Every variable that is not an `nnx.Param` is running state, random streams included. A verb traces
+the module in the mode that it is in, and leaves it unchanged.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+import jaxcomp
+from jaxcomp.graph import paths
+from jaxcomp.graph.groups import Groups
+from jaxcomp.graph.model import Compressed
+from jaxcomp.graph.trace import Apply
+from jaxcomp.report.summary import Summary
+
+__all__ = ["export", "fake_quantize", "find_groups", "load", "pack", "save", "shrink", "summary"]
+
+Kwargs = Mapping[str, Any] | None
+
+
+class QuantizerParam(nnx.Param):
+    """A quantizer's width, range or exponent."""
+
+
+class CompressedModule(nnx.Module):
+    """Stands in for a module once it is compressed, and is called as that was.
+
+    Attributes:
+      model: holds the variables and the mode. Calling it directly would bypass the compression.
+      quant: the quantizers' scalars.
+    """
+
+    def __init__(self, model: nnx.Module, quantizers: Any, settings: Compressed) -> None:
+        self.model = model
+        self.quant = nnx.data(jax.tree.map(QuantizerParam, quantizers))
+        self._settings = nnx.static(dataclasses.replace(settings, original=_unbound))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The call works on copies, so streams that are passed in are advanced here.
+        args, kwargs = jax.tree.map(
+            lambda leaf: leaf.fork() if isinstance(leaf, nnx.Rngs) else leaf,
+            (args, kwargs),
+            is_leaf=lambda node: isinstance(node, nnx.Rngs),
+        )
+        apply, params = _pair(self)
+        output, changed = apply(params, *args, **kwargs)
+        for name, variable in _variables(self.model).items():
+            if name in changed:
+                variable.set_value(changed[name])
+        return output
+
+
+def _unbound(*_: Any) -> None:
+    """Takes the place of the model's function, which depends on the mode at each call."""
+
+
+def _variables(model: nnx.Module) -> dict[str, nnx.Variable]:
+    flat = nnx.to_flat_state(nnx.state(model, nnx.Variable))
+    return {"/".join(map(str, path)): variable for path, variable in flat}
+
+
+def _running_state(model: nnx.Module) -> dict[str, Any]:
+    return paths.flatten(nnx.state(model, nnx.Not(nnx.Param)))
+
+
+def _inner(module: nnx.Module) -> nnx.Module:
+    if not isinstance(module, nnx.Module):
+        raise TypeError(f"Expected an NNX module, not {type(module).__name__}.")
+    return module.model if isinstance(module, CompressedModule) else module
+
+
+def _with_leaves(model: nnx.Module, leaves: Mapping[str, Any]) -> Any:
+    graphdef, state = nnx.split(model)
+    return nnx.merge(graphdef, paths.replace(state, leaves), copy=True)
+
+
+def _pair(module: nnx.Module, returns_state: bool = True) -> tuple[Compressed, Any]:
+    """Returns the module as a function of its leaves by name, and those leaves."""
+    model = _inner(module)
+
+    def apply(leaves: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        copy = _with_leaves(model, leaves)
+        before = _running_state(copy)
+        output = copy(*args, **kwargs)
+        changed = {n: x for n, x in _running_state(copy).items() if x is not before.get(n)}
+        if added := sorted(changed.keys() - before.keys()):
+            raise ValueError(f"A compressed module cannot add variables when called: {added}.")
+        if changed and not returns_state:
+            raise ValueError(f"The call updates {min(changed)}. Call .eval() on the module first.")
+        return (output, changed) if returns_state else output
+
+    leaves = paths.flatten(nnx.state(model))
+    if not isinstance(module, CompressedModule):
+        return Compressed(apply, state=frozenset(_running_state(model))), leaves
+    function = dataclasses.replace(module._settings, original=apply)
+    quantizers = jax.tree.map(lambda x: x[...], module.quant, is_leaf=_is_variable)
+    return function, function.join(leaves, quantizers)
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _wrap(module: nnx.Module, apply: Apply, params: Any) -> Any:
+    if not isinstance(apply, Compressed) or not (apply.quantized or apply.kept):
+        return _with_leaves(_inner(module), params)
+    leaves, quantizers = apply.split(params)
+    return CompressedModule(_with_leaves(_inner(module), leaves), quantizers, apply)
+
+
+def _evaluating(module: nnx.Module) -> nnx.Module:
+    """A copy in evaluation mode, so that saving and loading see the same function."""
+    _inner(module)
+    copy = nnx.clone(module)
+    copy.eval()
+    return copy
+
+
+def fake_quantize(module: nnx.Module, *inputs: Any, **options: Any) -> CompressedModule:
+    """See `jaxcomp.fake_quantize`. The quantizers' scalars are `nnx.Param`s of the result."""
+    return _wrap(module, *jaxcomp.fake_quantize(*_pair(module), *inputs, **options))
+
+
+def find_groups(
+    module: nnx.Module, *inputs: Any, kwargs: Kwargs = None, exclude: str | Iterable[str] = ()
+) -> Groups:
+    """See `jaxcomp.find_groups`. The groups suit `nnx.Optimizer(module, tx, wrt=nnx.Param)`."""
+    groups = jaxcomp.find_groups(*_pair(module), *inputs, kwargs=kwargs, exclude=exclude)
+    return dataclasses.replace(groups, _nested=isinstance(module, CompressedModule))
+
+
+def shrink(module: nnx.Module, groups: Groups) -> nnx.Module:
+    """See `jaxcomp.shrink`."""
+    return _wrap(module, *jaxcomp.shrink(*_pair(module), groups))
+
+
+def pack(module: nnx.Module) -> CompressedModule:
+    """See `jaxcomp.pack`."""
+    return _wrap(module, *jaxcomp.pack(*_pair(module)))
+
+
+def summary(module: nnx.Module, *inputs: Any, kwargs: Kwargs = None) -> Summary:
+    """See `jaxcomp.summary`."""
+    return jaxcomp.summary(*_pair(module), *inputs, kwargs=kwargs)
+
+
+def save(directory: str | os.PathLike[str], module: nnx.Module) -> None:
+    """See `jaxcomp.save`."""
+    jaxcomp.save(directory, *_pair(_evaluating(module)))
+
+
+def load(directory: str | os.PathLike[str], module: nnx.Module, *, verify: bool = True) -> nnx.Module:
+    """See `jaxcomp.load`.
+
+    `module` is the original at its full width, and may come from `nnx.eval_shape`. The result is in
+    the same mode as `module`.
+    """
+    if isinstance(module, CompressedModule):
+        raise TypeError("load takes the uncompressed module.")
+    apply, leaves = _pair(_evaluating(module))
+    return _wrap(module, *jaxcomp.load(directory, apply.original, like=leaves, verify=verify))
+
+
+def export(path: str | os.PathLike[str], module: nnx.Module, *inputs: Any, **options: Any) -> None:
+    """See `jaxcomp.export`. The call must update no state, so put the module in evaluation mode."""
+    jaxcomp.export(path, *_pair(module, returns_state=False), *inputs, **options)
