@@ -1,12 +1,118 @@
+"""Fake quantization as one differentiable op, over whichever back end suits the call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from pallas_kernels import backend, sharding
+from pallas_kernels.backend import Backend, Implementation
 from pallas_kernels.fake_quant import reference
 
-_op = jax.custom_vjp(reference.forward)
-_op.defvjp(lambda *a: (reference.forward(*a), a), lambda r, g: reference.backward(r[0], g, *r[1:]))
+Operands = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
 
 
-def fake_quant(x, d, q_m, t=None, *, implementation=None):
-    s = jnp.broadcast_arrays(*(jnp.asarray(v, jnp.float32) for v in (d, q_m, t) if v is not None))
-    return _op(x, s[0], s[1], None if t is None else s[2])
+def fake_quant(
+    x: ArrayLike,
+    d: ArrayLike,
+    q_m: ArrayLike,
+    t: ArrayLike | None = None,
+    *,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Returns `sign(x) * d * round(min(|x|, q_m) ** t / d)`, in the shape and dtype of `x`.
+
+    Ties round to even, and all maths is in float32. Gradients pass straight through the rounding
+    to all four arguments. The scalars must be positive and broadcast to `x`: one value for the
+    tensor, or one per channel in the shape that `keepdims=True` gives.
+
+    >>> fake_quant(jnp.array([-1.3, 0.1, 0.3]), d=0.25, q_m=1.0).tolist()
+    [-1.0, 0.0, 0.25]
+
+    Args:
+        x: A floating-point array.
+        d: The step between levels.
+        q_m: The magnitude at which `x` is clipped.
+        t: The exponent. None is linear, and cheaper than 1.
+        implementation: None picks a kernel for the platform where one can run, and otherwise the
+            reference. "reference", "gpu" and "tpu" force one. "gpu_interpret" and "tpu_interpret"
+            run a kernel in the Pallas interpreter, on any platform.
+
+    Raises:
+        TypeError: If `x` is not floating-point.
+        ValueError: If a scalar does not broadcast to `x`, or if `implementation` is unknown or
+            forces a kernel that cannot take these arguments.
+    """
+    x = jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"fake_quant needs a floating-point x, not {x.dtype}. Cast it first.")
+    given = {"d": d, "q_m": q_m} if t is None else {"d": d, "q_m": q_m, "t": t}
+    scalars = [_scalar(name, value, x) for name, value in given.items()]
+    shape = jnp.broadcast_shapes(*(scalar.shape for scalar in scalars))
+    scalars = [sharding.broadcast_beside(x, scalar, shape) for scalar in scalars]
+    chosen = backend.choose(implementation, x, *scalars, obstacle=_obstacle(x, scalars[0]))
+    x, d, q_m, *exponent = sharding.vary_together(x, *scalars)
+    return _op(chosen, x, d, q_m, exponent[0] if exponent else None)
+
+
+def _scalar(name: str, value: ArrayLike, x: jax.Array) -> jax.Array:
+    """Returns `value` in float32, if it broadcasts to `x`."""
+    scalar = jnp.asarray(value, jnp.float32)
+    sizes = zip(reversed(scalar.shape), reversed(x.shape), strict=False)
+    if scalar.ndim > x.ndim or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(
+            f"{name} has shape {scalar.shape}, which does not broadcast to x of shape {x.shape}. "
+            "Give one value, or one per channel with size 1 on the other axes."
+        )
+    return scalar
+
+
+def _obstacle(x: jax.Array, scalar: jax.Array) -> str | None:
+    """Why the kernels cannot take these operands, if they cannot."""
+    if x.dtype not in (jnp.float32, jnp.bfloat16):
+        return f"the kernels take float32 and bfloat16, not {x.dtype}"
+    if jax.export.is_symbolic_dim(x.size) or not 0 < x.size < 2**31:
+        return f"the kernels take a fixed size from 1 to 2**31 - 1, and x has shape {x.shape}"
+    if any(size != 1 for size in scalar.shape[:-1]):
+        return (
+            "the kernels take scalars per tensor or per channel of the last axis, "
+            f"not of shape {scalar.shape} for x of shape {x.shape}"
+        )
+    return None
+
+
+def _launch_forward(kernel: Callable[..., jax.Array], x: jax.Array, *scalars: Any) -> jax.Array:
+    return sharding.per_shard(kernel, sharding.spec_of(x), x, *scalars)
+
+
+def _launch_backward(
+    kernel: Callable[..., reference.Gradients], x: jax.Array, cotangent: jax.Array, *scalars: Any
+) -> reference.Gradients:
+    summed = tuple(axis for axis in sharding.axes_of(x) if axis not in sharding.axes_of(scalars[0]))
+
+    def on_shard(*shards: Any) -> tuple[Any, ...]:
+        for_x, *for_scalars = kernel(*shards)
+        return for_x, *jax.lax.psum(for_scalars, summed)
+
+    out_specs = jax.tree.map(sharding.spec_of, (x, *scalars))
+    return sharding.per_shard(on_shard, out_specs, x, cotangent, *scalars)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _op(chosen: Backend, x: jax.Array, d: jax.Array, q_m: jax.Array, t: Any) -> jax.Array:
+    return backend.run(chosen, reference.forward, _launch_forward, x, d, q_m, t)
+
+
+def _forward(chosen: Backend, *operands: Any) -> tuple[jax.Array, Operands]:
+    return _op.fun(chosen, *operands), operands
+
+
+def _backward(chosen: Backend, operands: Operands, cotangent: jax.Array) -> reference.Gradients:
+    x, *scalars = operands
+    return backend.run(chosen, reference.backward, _launch_backward, x, cotangent, *scalars)
+
+
+_op.defvjp(_forward, _backward)

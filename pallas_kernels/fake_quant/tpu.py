@@ -1,0 +1,110 @@
+"""Fake quantization as TPU kernels, for scalars per tensor or per channel of the last axis.
+
+The input keeps its last axis, because changing that axis copies a tiled array. The scalars arrive
+as rows as wide as the input, so both layouts share one kernel. Each grid step writes its own
+partial sums, which are added up outside, so the steps may run on any core in any order.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels import sharding
+from pallas_kernels.fake_quant import reference
+
+# Along each axis, a block is a whole number of tiles or else the whole axis.
+TILE = (16, 128)
+BLOCK_SIZE = 128 * 1024
+BLOCK_COLUMNS = 1024
+
+Interpret = bool | pltpu.InterpretParams
+
+
+def _block(rows: int, columns: int) -> tuple[int, int]:
+    columns = min(columns, BLOCK_COLUMNS)
+    tiles_across = pl.cdiv(columns, TILE[1])
+    tiles_down = BLOCK_SIZE // (tiles_across * TILE[0] * TILE[1])
+    return min(rows, tiles_down * TILE[0]), columns
+
+
+def _call(
+    name: str,
+    body: Callable[..., Sequence[jax.Array | None]],
+    tensors: Sequence[jax.Array],
+    scalars: Sequence[jax.Array | None],
+    sums: int,
+    interpret: Interpret,
+) -> list[jax.Array]:
+    """Maps `body(*tensors, *scalars)` over blocks. It gives a tensor, then `sums` terms to add."""
+    x, scalar = tensors[0], jax.tree.leaves(scalars)[0]
+    columns = x.shape[-1] if x.ndim else 1
+    rows = x.size // columns
+    block = _block(rows, columns)
+    grid = (pl.cdiv(rows, block[0]), pl.cdiv(columns, block[1]))
+
+    def kernel(tensor_refs: Any, scalar_refs: Any, out_ref: Any, *sum_refs: Any) -> None:
+        values = jax.tree.map(lambda ref: ref[...], [*tensor_refs, *scalar_refs])
+        out, *terms = jax.tree.leaves(body(*values))
+        out_ref[...] = out.astype(out_ref.dtype)
+        for ref, term in zip(sum_refs, terms, strict=True):
+            # An overhanging block holds garbage. Its spare columns are dropped as it is written,
+            # but its spare rows would reach the sums.
+            if rows % block[0]:
+                row = jax.lax.broadcasted_iota(jnp.int32, block, 0)
+                term = jnp.where(row < rows - pl.program_id(0) * block[0], term, 0.0)
+            ref[...] = term.sum(0, keepdims=True)
+
+    zero = np.int32(0)  # A Python 0 is int64 in x64 mode, which the TPU compiler refuses.
+    tensor_spec = pl.BlockSpec(block, lambda i, j: (i, j))
+    scalar_spec = pl.BlockSpec((1, block[1]), lambda i, j: (zero, j))
+    sum_spec = pl.BlockSpec((None, 1, block[1]), lambda i, j: (i, zero, j))
+    partial_sums = sharding.result_like(x, (grid[0], 1, columns), jnp.float32)
+    out, *partials = pl.pallas_call(
+        kernel,
+        out_shape=[sharding.result_like(x, (rows, columns), x.dtype), *[partial_sums] * sums],
+        grid=grid,
+        in_specs=[[tensor_spec] * len(tensors), jax.tree.map(lambda _: scalar_spec, scalars)],
+        out_specs=[tensor_spec, *[sum_spec] * sums],
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
+        interpret=interpret,
+        name=name,
+    )(
+        [tensor.reshape(rows, columns) for tensor in tensors],
+        jax.tree.map(lambda value: jnp.broadcast_to(value.reshape(1, -1), (1, columns)), scalars),
+    )
+    axes = None if scalar.size == 1 else (0, 1)
+    return [out.reshape(x.shape), *(each.sum(axes).reshape(scalar.shape) for each in partials)]
+
+
+def forward(
+    x: jax.Array, d: jax.Array, q_m: jax.Array, t: jax.Array | None, *, interpret: Interpret = False
+) -> jax.Array:
+    """`reference.forward`, as one kernel."""
+
+    def body(x: jax.Array, d: jax.Array, *grid: Any) -> list[jax.Array]:
+        return [reference.codes(x, *grid) * d]
+
+    return _call("fake_quant_forward", body, [x], [d, 1 / d, q_m, t], 0, interpret)[0]
+
+
+def backward(
+    x: jax.Array,
+    cotangent: jax.Array,
+    d: jax.Array,
+    q_m: jax.Array,
+    t: jax.Array | None,
+    *,
+    interpret: Interpret = False,
+) -> reference.Gradients:
+    """`reference.backward`, as one kernel that reads `x` and the cotangent once."""
+    body = reference.gradient_terms
+    sums = 2 if t is None else 3
+    for_x, for_d, for_q_m, *for_t = _call(
+        "fake_quant_backward", body, [x, cotangent], [1 / d, q_m, t], sums, interpret
+    )
+    return for_x, for_d, for_q_m, for_t[0] if for_t else None
