@@ -1,0 +1,118 @@
+"""Compiles every kernel to machine code for one accelerator, without the device.
+
+`.ci/kernels` runs this once per target, in an environment that has that target's compiler. Each
+case leaves the choice of back end automatic, and then looks for the kernels in the result.
+"""
+
+import argparse
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pallas_kernels.fake_quant import fake_quant
+
+GPU_DESCRIPTION = """
+gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
+  shared_memory_per_core: {shared_per_core} core_count: {cores} fpus_per_core: 128
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 2000000000000 l2_cache_size: 40000000 clock_rate_ghz: 1.5
+  device_memory_size: 80000000000 registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  cuda_compute_capability {{ {capability} }}
+}}
+platform_name: "CUDA" device_description_str: "{name}"
+"""
+GPUS = {
+    "h100": ("NVIDIA H100", "major: 9 feature_extension: ACCELERATED_FEATURES", 232448, 132),
+    "a100": ("NVIDIA A100", "major: 8", 166912, 108),
+}
+KERNELS = ("fake_quant_forward", "fake_quant_backward")
+
+
+def describe(target):
+    """Returns four devices that exist only for the compiler."""
+    if target == "v5e":
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+    name, capability, shared, cores = GPUS[target]
+    config = GPU_DESCRIPTION.format(
+        name=name, capability=capability, shared=shared, shared_per_core=shared + 1024, cores=cores
+    )
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology="1x1x4"
+    ).devices
+
+
+def scanned(x, *scalars):
+    step = jax.checkpoint(lambda carry, row: (carry, fake_quant(row, *scalars)))
+    return jax.lax.scan(step, None, x)[1]
+
+
+def mapped(x, *scalars):
+    in_specs = (P("x"), *[P()] * len(scalars))
+    return jax.shard_map(fake_quant, in_specs=in_specs, out_specs=P("x"))(x, *scalars)
+
+
+def cases(devices):
+    """Yields a name, a function, a mesh, the shape and dtype of x, and the scalars' shapes."""
+    one = Mesh(np.array(devices[:1]), ("x",))
+    for dtype in ("float32", "bfloat16"):
+        for count, kind in ((2, "linear"), (3, "non-linear")):
+            yield f"{kind} per tensor", fake_quant, one, (2048, 4096), dtype, [()] * count
+            yield f"{kind} per channel", fake_quant, one, (301, 1100), dtype, [(1100,)] * count
+        for shape in ((), (7,), (3, 3, 5, 10), (5000, 3)):
+            yield "odd shape", fake_quant, one, shape, dtype, [shape[-1:]] * 3
+    yield "vmap", jax.vmap(fake_quant), one, (3, 33, 130), "float32", [(3,)] * 3
+    yield "scan and remat", scanned, one, (3, 33, 130), "bfloat16", [()] * 3
+    with jax.enable_x64(True):  # The case is compiled while this generator waits here.
+        yield "x64 mode", fake_quant, one, (301, 1100), "float32", [()] * 3
+    automatic = Mesh(np.array(devices), ("x",))
+    yield "shard_map", mapped, automatic, (1024, 384), "float32", [()] * 3
+    explicit = Mesh(np.array(devices), ("x",), axis_types=(AxisType.Explicit,))
+    yield "explicit axes", fake_quant, explicit, (1024, 384), "float32", [(384,)] * 3
+
+
+def compile_both_passes(function, mesh, shape, dtype, scalar_shapes):
+    def both(x, cotangent, *scalars):
+        out, pullback = jax.vjp(function, x, *scalars)
+        return out, pullback(cotangent)
+
+    spec = P("x") if mesh.size > 1 else P()
+    x = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=NamedSharding(mesh, spec))
+    whole = NamedSharding(mesh, P())
+    scalars = [jax.ShapeDtypeStruct(each, jnp.float32, sharding=whole) for each in scalar_shapes]
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        platform = "tpu" if mesh.devices.flat[0].platform == "tpu" else "cuda"
+        return jax.jit(both).trace(x, x, *scalars).lower(lowering_platforms=(platform,)).compile()
+
+
+def faults(compiled):
+    text = compiled.as_text()
+    calls = re.findall(r'.*custom_call_target="(?:tpu_custom_call|[^"]*triton[^"]*)".*', text)
+    for kernel in KERNELS:
+        if not any(kernel in call for call in calls):
+            yield f"the program does not call {kernel}"
+    for unwanted in ("all-gather", "conditional("):
+        if unwanted in text:
+            yield f"the program contains {unwanted!r}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=[*GPUS, "v5e"])
+    target = parser.parse_args().target
+    for name, function, mesh, shape, dtype, scalar_shapes in cases(describe(target)):
+        print(f"{target}, JAX {jax.__version__}: {name}, {dtype}{list(shape)}", flush=True)
+        if found := list(faults(compile_both_passes(function, mesh, shape, dtype, scalar_shapes))):
+            sys.exit(f"FAILED: {'; '.join(found)}")
+    print(f"{target}: all kernels compiled")
+
+
+if __name__ == "__main__":
+    main()
