@@ -107,7 +107,8 @@ def _op(chosen: Backend, x: jax.Array, d: jax.Array, q_m: jax.Array, t: Any) -> 
 
 
 def _forward(chosen: Backend, *operands: Any) -> tuple[jax.Array, Operands]:
-    return _op.fun(chosen, *operands), operands
+    # Through the op itself, so that a second derivative also passes straight through.
+    return _op(chosen, *operands), operands
 
 
 def _backward(chosen: Backend, operands: Operands, cotangent: jax.Array) -> reference.Gradients:

@@ -166,6 +166,10 @@ def test_vmap_over_the_scalars(implementation):
     assert_matches(results, closed_form(*arguments))
 
 
+def test_a_second_derivative_passes_straight_through():
+    assert jax.jit(jax.grad(jax.grad(lambda x: fake_quant(x, 0.25, 1.0) ** 2)))(0.3) == 2
+
+
 def test_eager_call_with_python_numbers():
     assert fake_quant([-1.3, 0.1, 0.3], 0.25, 1).tolist() == [-1, 0, 0.25]
 
