@@ -43,7 +43,9 @@ def train_arm(arm: str, data: image_data.Split, epochs: int, seed: int) -> tuple
         model, variables = jaxcomp.linen.fake_quantize(model, variables, x)
         groups = jaxcomp.linen.find_groups(model, variables, x)
         tx = jaxcomp.geta(inner, groups, steps=steps, sparsity=0, **WIDTHS["weights"])
-        return jaxcomp.linen.pack(model, training.train(model, variables, tx, data, epochs, seed + 1))
+        return jaxcomp.linen.pack(
+            model, training.train(model, variables, tx, data, epochs, seed + 1)
+        )
 
     activations = jaxcomp.LearnedBits() if arm == "activations" else None
     model, variables = jaxcomp.linen.fake_quantize(
@@ -89,7 +91,9 @@ def report(out: Path, test: image_data.Split) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("data", type=Path, help="the folder of IDX files")
     parser.add_argument("--train", nargs="+", choices=ARMS, default=[])
     parser.add_argument("--epochs", type=int, default=15)

@@ -1,4 +1,4 @@
-"""Small image data sets: scikit-learn's digits, IDX files (Fashion-MNIST) and CIFAR-10's binary files."""
+"""Image data: scikit-learn's digits, IDX files (Fashion-MNIST) and CIFAR-10's binary files."""
 
 import gzip
 import math

@@ -155,7 +155,9 @@ def save(directory: str | os.PathLike[str], module: nnx.Module) -> None:
     jaxcomp.save(directory, *_pair(_evaluating(module)))
 
 
-def load(directory: str | os.PathLike[str], module: nnx.Module, *, verify: bool = True) -> nnx.Module:
+def load(
+    directory: str | os.PathLike[str], module: nnx.Module, *, verify: bool = True
+) -> nnx.Module:
     """See `jaxcomp.load`.
 
     `module` is the original at its full width, and may come from `nnx.eval_shape`. The result is in

@@ -41,6 +41,16 @@ class Backend:
 REFERENCE = Backend("reference")
 
 
+def check_name(implementation: str | None) -> None:
+    """Raises a ValueError if there is no such implementation."""
+    names = get_args(Implementation)
+    if implementation is not None and implementation not in names:
+        raise ValueError(
+            f"Unknown implementation {implementation!r}. "
+            f"Use None to choose automatically, or one of {', '.join(map(repr, names))}."
+        )
+
+
 def choose(
     implementation: Implementation | None, *operands: jax.Array, obstacle: str | None = None
 ) -> Backend:
@@ -54,12 +64,7 @@ def choose(
     Raises:
         ValueError: If the name is unknown, or forces a kernel that cannot run.
     """
-    names = get_args(Implementation)
-    if implementation is not None and implementation not in names:
-        raise ValueError(
-            f"Unknown implementation {implementation!r}. "
-            f"Use None to choose automatically, or one of {', '.join(map(repr, names))}."
-        )
+    check_name(implementation)
     if implementation == "reference":
         return REFERENCE
 

@@ -56,7 +56,9 @@ def difference(recorded: dict[str, Any], model: Compressed, params: PyTree) -> s
     if recorded["response"] is None:
         return None
     tolerance = max(_TOLERANCE, probe.tolerance(analysis.graph))
-    if not probe.agree(np.array(recorded["response"]), _response(model, params, model.example), tolerance):
+    if not probe.agree(
+        np.array(recorded["response"]), _response(model, params, model.example), tolerance
+    ):
         return "it has the same layers but computes something else (verify=False loads it anyway)"
     return None
 

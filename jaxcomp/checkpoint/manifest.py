@@ -103,8 +103,8 @@ def decode(
         weights = paths.replace(like, leaves)
     elif manifest.custom_nodes:
         raise ValueError(
-            f"The saved params hold {manifest.custom_nodes}, which only your code can rebuild. Pass "
-            "the uncompressed model's params, real or abstract, as like=."
+            f"The saved params hold {manifest.custom_nodes}, which only your code can rebuild. "
+            "Pass the uncompressed model's params, real or abstract, as like=."
         )
     return model, model.join(weights, quantizers)
 
@@ -116,6 +116,8 @@ def _check_leaves(model: Compressed, saved: Mapping[str, Any], like: Mapping[str
     if extra := sorted(saved.keys() - like.keys()):
         raise ValueError(f"{problem} it also has {extra}.")
     for name, leaf in saved.items():
-        shape, expected = (getattr(x, "shape", ()) for x in (model.full_size(name, leaf), like[name]))
+        shape, expected = (
+            getattr(x, "shape", ()) for x in (model.full_size(name, leaf), like[name])
+        )
         if shape != expected:
             raise ValueError(f"{problem} its {name} had the shape {shape}, not {expected}.")

@@ -30,7 +30,9 @@ def _folder(directory: str | os.PathLike[str]) -> epath.Path:
 
 def _entries(folder: epath.Path) -> list[re.Match[str]]:
     """Returns the saves in a folder, unfinished ones included, from oldest to newest."""
-    matches = (_ENTRY.fullmatch(path.name) for path in (folder.iterdir() if folder.exists() else ()))
+    matches = (
+        _ENTRY.fullmatch(path.name) for path in (folder.iterdir() if folder.exists() else ())
+    )
     return sorted(filter(None, matches), key=lambda match: int(match[1]))
 
 
@@ -100,6 +102,10 @@ def load(
         )
 
     model, params = manifest.decode(settings, arrays, original_apply, like)
-    if verify and settings.identity and (how := identity.difference(settings.identity, model, params)):
+    if (
+        verify
+        and settings.identity
+        and (how := identity.difference(settings.identity, model, params))
+    ):
         raise ValueError(f"The checkpoint {folder} is for another model than the one given: {how}")
     return model if model.quantized or model.kept else original_apply, params

@@ -66,7 +66,9 @@ def _pointwise(ties: Ties, node: Node) -> None:
         ids = next(iter(full.values())).ids
         for other in full.values():
             ties.tie(ids, other.ids)
-        rests = [full[v].rest if v in full else np.full(size, ties.constant(v)) for v in node.inputs]
+        rests = [
+            full[v].rest if v in full else np.full(size, ties.constant(v)) for v in node.inputs
+        ]
         axes.append(Axis(ids, pointwise.evaluate(node, rests)))
     ties[result] = axes
 
@@ -75,7 +77,8 @@ def _carry(ties: Ties, node: Node, sources: Sequence[int | None], linear: bool =
     """Gives output axis i the operand's axis `sources[i]`, and freezes those that are left over."""
     before = ties[node.inputs[0]]
     for axis in set(range(len(before))) - set(sources):
-        ties.freeze(before[axis].ids, f"{node.primitive} works across its channels")
+        hint = ", as in LayerNorm or softmax" if "axes" in node.params else ""
+        ties.freeze(before[axis].ids, f"{node.primitive} works across its channels{hint}")
     carried = [axis.zeros_only() for axis in before] if linear else before
     for result in node.outputs:
         pairs = zip(sources, result.shape, strict=True)

@@ -33,5 +33,7 @@ def called_jaxpr(eqn: core.JaxprEqn) -> Any | None:
 def bind(eqn: core.JaxprEqn, operands: list[Any], **changes: Any) -> list[Any]:
     """Runs an equation on new operands, with some parameters changed."""
     with eqn.ctx.manager:
-        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
+        result = eqn.primitive.bind(
+            *operands, **eqn.primitive.get_bind_params(eqn.params | changes)
+        )
     return list(result) if eqn.primitive.multiple_results else [result]

@@ -49,7 +49,9 @@ class Groups:
     _costs: Mapping[str, LayerCost]
     _state: frozenset[str]
     _example: Inputs
-    _nested: bool = False  # whether the optimizer finds the model under "model" even without "quant"
+    _nested: bool = (
+        False  # whether the optimizer finds the model under "model" even without "quant"
+    )
 
     def __len__(self) -> int:
         return sum(family.size for family in self.families)
@@ -146,10 +148,9 @@ def build_groups(
         for name, labels in produced.items()
         if (number[labels] == len(order)).all()
     }
+    left_whole |= {name: why for name, why in analysis.not_layers.items() if name not in cut}
     families = tuple(Family(names, len(labels)) for names, labels in members.items())
-    return Groups(
-        families, left_whole | analysis.not_layers, cut, zeroed, shapes, costs, state, example
-    )
+    return Groups(families, left_whole, cut, zeroed, shapes, costs, state, example)
 
 
 def _produced(analysis: Analysis, name: str) -> np.ndarray:
@@ -209,7 +210,10 @@ def layer_macs(groups: Groups, alive: jax.Array) -> jax.Array:
     return jnp.stack(
         [
             sum(
-                (fixed * math.prod(alive[axis].sum() for axis in axes) for fixed, axes in cost.uses),
+                (
+                    fixed * math.prod(alive[axis].sum() for axis in axes)
+                    for fixed, axes in cost.uses
+                ),
                 jnp.float32(0),
             )
             for cost in groups._costs.values()

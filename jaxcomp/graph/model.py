@@ -1,6 +1,8 @@
 """The function that every verb returns: the user's own, plus what has been done to it."""
 
+import contextlib
 import dataclasses
+import dis
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -118,7 +120,9 @@ class Compressed:
                 dense[name] = learned_bits.quantize(leaf, scalars, True, self.implementation)
         return paths.replace(weights, dense)
 
-    def run(self, dense: PyTree, inputs: Inputs, hooks: Mapping[str, Hook], remat: bool = True) -> Any:
+    def run(
+        self, dense: PyTree, inputs: Inputs, hooks: Mapping[str, Hook], remat: bool = True
+    ) -> Any:
         """Calls the model on dense weights, and passes some layers' inputs through hooks."""
         if not self.kept and not hooks:
             return self.original(dense, *inputs.args, **inputs.kwargs)
@@ -165,8 +169,8 @@ class Compressed:
         for axis, mask in self.kept.get(name, {}).items():
             if shape[axis] != mask.sum():
                 raise ValueError(
-                    f"{name} has the shape {leaf.shape}, but this shrunk model expects {mask.sum()} "
-                    f"entries on axis {axis}. Pass the params that shrink or load returned."
+                    f"{name} has the shape {leaf.shape}, but this shrunk model expects "
+                    f"{mask.sum()} on axis {axis}. Pass the params that shrink or load returned."
                 )
             shape[axis] = len(mask)
         return jax.ShapeDtypeStruct(shape, leaf.dtype)
@@ -209,15 +213,18 @@ def as_compressed(verb: str, apply: Apply, params: PyTree, state: Any = None) ->
     return dataclasses.replace(apply, state=apply.state | counters | paths.masked(weights, state))
 
 
-def _wrapped_by(function: Any, depth: int = 4) -> Iterator[Any]:
-    """Yields the functions that a jit, a partial or a closure may call."""
+def _wrapped_by(function: Any, depth: int = 3) -> Iterator[Any]:
+    """Yields the functions that a jit, a partial or a lambda may call."""
     inner = [getattr(function, "__wrapped__", None)]
     if isinstance(function, functools.partial):
         inner += [function.func, *function.args, *function.keywords.values()]
     elif inspect.isfunction(function):
-        inner += inspect.getclosurevars(function).nonlocals.values()
-        inner += inspect.getclosurevars(function).globals.values()
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                inner.append(cell.cell_contents)
+        loads = (i for i in dis.get_instructions(function) if i.opname == "LOAD_GLOBAL")
+        inner += [function.__globals__.get(name) for name in {load.argval for load in loads}]
     for candidate in filter(callable, inner):
         yield candidate
-        if depth:
+        if depth > 1:
             yield from _wrapped_by(candidate, depth - 1)

@@ -20,7 +20,7 @@ def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def without_input_rounding(model: Compressed, params: PyTree, inputs: Inputs) -> Any:
-    """Calls the model with float activations, which no last-bit difference moves by a whole step."""
+    """Calls the model with float activations, which a last-bit difference cannot move a step."""
     return model.run(model.dense(params), inputs, {})
 
 

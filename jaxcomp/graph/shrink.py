@@ -90,6 +90,6 @@ def _verify(
     after = probe.response(small, small_params, groups._example)
     if not probe.agree(before, after, probe.tolerance(graph)):
         raise RuntimeError(
-            f"Removing the zero groups would change outputs by up to {abs(before - after).max():.3g}. "
+            f"Removing the zero groups would change outputs by {abs(before - after).max():.3g}. "
             "Check that running state is marked with state=, or exclude layers in find_groups."
         )

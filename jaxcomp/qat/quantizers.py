@@ -17,6 +17,8 @@ from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned_bits
 from jaxcomp.numerics.learned_bits import LearnedBits
+from pallas_kernels import backend
+from pallas_kernels.backend import Implementation
 
 _DEFAULT = LearnedBits()
 
@@ -30,7 +32,7 @@ def fake_quantize(
     exclude: str | Iterable[str] = (),
     kwargs: Mapping[str, Any] | None = None,
     state: Any = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
 ) -> tuple[Apply, PyTree]:
     """Rounds the weights of dense and conv layers, and optionally their inputs, in every call.
 
@@ -55,6 +57,7 @@ def fake_quantize(
         raise ValueError("weights and activations are both None, so there is nothing to quantize.")
     if activations and activations.per_channel:
         raise ValueError("per_channel is for weights. A layer's input has one range.")
+    backend.check_name(implementation)
     model = as_compressed("fake_quantize", apply, params, state)
     if model.quantized:
         raise ValueError("This model is already quantized.")
@@ -80,7 +83,9 @@ def fake_quantize(
             scalars = _scalars(activations, peak, f"The input of {name}")
             quantizers.setdefault(name, {})["x"] = scalars
             if peak == 0:
-                message = f"The input of {name} is all zero on the example, so its range starts at 1."
+                message = (
+                    f"The input of {name} is all zero on the example, so its range starts at 1."
+                )
                 warnings.warn(message, stacklevel=2)
 
     model = dataclasses.replace(

@@ -29,13 +29,20 @@ class Selector:
     """
 
     def __init__(
-        self, groups: Groups, periods: int, sparsity: float | None, macs: float | None, multiple: int
+        self,
+        groups: Groups,
+        periods: int,
+        sparsity: float | None,
+        macs: float | None,
+        multiple: int,
     ) -> None:
         multiple = whole_number("multiple_of", multiple, 1)
         self._groups, self._family = groups, family_numbers(groups)
         sizes = np.bincount(self._family)
         blocks_behind = np.concatenate([np.arange(size)[::-1] // multiple for size in sizes])
-        starts = (np.diff(blocks_behind, prepend=-1) != 0) | (np.diff(self._family, prepend=-1) != 0)
+        starts = (np.diff(blocks_behind, prepend=-1) != 0) | (
+            np.diff(self._family, prepend=-1) != 0
+        )
         self._block, self._removable = np.cumsum(starts) - 1, blocks_behind > 0
         self.by_macs = macs is not None
 
@@ -56,8 +63,8 @@ class Selector:
             count = math.floor(len(groups) * sparsity + 1e-9) if 0 <= sparsity < 1 else math.inf
             if count > self._removable.sum() or (sparsity > 0 and not len(groups)):
                 raise ValueError(
-                    f"sparsity={sparsity} cannot be reached. Each family keeps at least {multiple}, "
-                    f"so this model allows 0 to {math.floor(1000 * most) / 1000}.\n{groups}"
+                    f"sparsity={sparsity} cannot be reached. Each family keeps {multiple} or more"
+                    f", so this model allows 0 to {math.floor(1000 * most) / 1000}.\n{groups}"
                 )
             self._limits = len(groups) - count * done // periods
 

@@ -70,7 +70,9 @@ class Engine:
         weights, slots = paths.flatten(weight_tree), self._slots(quantizers)
         now = self.schedule.at(state.count)
 
-        still = {name: jnp.zeros_like(weights[name]) for name in self.groups._state & weights.keys()}
+        still = {
+            name: jnp.zeros_like(weights[name]) for name in self.groups._state & weights.keys()
+        }
         gradient_tree = paths.replace(gradient_tree, still)
         update_tree, inner_state = self.inner.update(
             gradient_tree, state.inner_state, weight_tree, **extra
@@ -160,7 +162,7 @@ class Engine:
         gradients: Quantizers,
         extra: Mapping[str, Any],
     ) -> tuple[GetaState, Quantizers]:
-        """Steps the quantizers' scalars. Ranges and exponents move by factors, and stay positive."""
+        """Steps the quantizers' scalars. Ranges and exponents move by factors, so stay positive."""
         free_gradients = _by_kind(lambda g, _: g, jnp.multiply, gradients, quantizers)
         steps, quantizer_state = self.quantizer_optimizer.update(
             free_gradients, state.quantizer_state, _free(quantizers), **extra
@@ -209,7 +211,9 @@ class Engine:
         )
         bits = jnp.where(now.settled, jnp.rint(jnp.where(now.stage == 3, before, bits)), bits)
         rate = jnp.where(handled, rate, 0)
-        updates = published.forget(self.groups, _with_bits(new, slots, bits), weights, updates, rate)
+        updates = published.forget(
+            self.groups, _with_bits(new, slots, bits), weights, updates, rate
+        )
         return bits, updates, jnp.where(handled, 1.0, keep)
 
     def _fade(self, weights: Leaves, updates: Leaves, keep: jax.Array) -> dict[str, jax.Array]:
@@ -226,7 +230,9 @@ class Engine:
     def _progress(self, stage: Any, pruned: jax.Array, slots: Slots | None, bits: Any) -> Progress:
         widths: dict[str, dict[str, jax.Array]] = {"w": {}, "x": {}}
         if slots:
-            for (layer, role), b in zip(slots.keys, learned_bits.width(bits, slots.signed), strict=True):
+            for (layer, role), b in zip(
+                slots.keys, learned_bits.width(bits, slots.signed), strict=True
+            ):
                 widths[role][layer] = b
         return Progress(
             jnp.asarray(stage, jnp.int32),
@@ -239,7 +245,8 @@ class Engine:
 
 def _by_kind(for_bits: Any, for_positive: Any, *trees: Quantizers) -> Quantizers:
     return jax.tree.map_with_path(
-        lambda path, *leaves: (for_bits if path[-1].key == "bits" else for_positive)(*leaves), *trees
+        lambda path, *leaves: (for_bits if path[-1].key == "bits" else for_positive)(*leaves),
+        *trees,
     )
 
 
@@ -251,5 +258,5 @@ def _free(quantizers: Quantizers) -> Quantizers:
 def _with_bits(quantizers: Quantizers, slots: Slots, bits: jax.Array) -> Quantizers:
     result = jax.tree.map(lambda leaf: leaf, quantizers)
     for (layer, role), value in zip(slots.keys, bits, strict=True):
-        result[layer][role]["bits"] = value
+        result[layer][role]["bits"] = value.astype(jnp.float32)
     return result

@@ -57,4 +57,5 @@ class Slots(NamedTuple):
 
     def ceiling(self, start: jax.Array, projected: jax.Array) -> jax.Array:
         """Returns the highest widths allowed once a share of the cuts has been made."""
-        return self.high + jnp.floor(jnp.maximum(start - self.high, 0) * (1 - projected) + 1e-3)
+        excess = jnp.maximum(start - self.high, 0) * (1 - projected)
+        return (self.high + jnp.floor(excess + 1e-3)).astype(jnp.float32)

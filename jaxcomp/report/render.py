@@ -21,7 +21,10 @@ def _rows(summary: "Summary") -> tuple[list[list[str]], list[list[str]]]:
         [
             row.name,
             f"{row.width}/{row.original_width}",
-            *(f"{n:,}" for n in (row.weight_bits, row.activation_bits, row.macs, row.bops, row.bytes)),
+            *(
+                f"{n:,}"
+                for n in (row.weight_bits, row.activation_bits, row.macs, row.bops, row.bytes)
+            ),
         ]
         for row in summary.layers
     ]
@@ -49,7 +52,9 @@ def _notes(summary: "Summary") -> list[str]:
 
 def text(summary: "Summary") -> str:
     columns = [Column(heading, justify="right") for heading in _HEADINGS[1:]]
-    table = Table(_HEADINGS[0], *columns, box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1))
+    table = Table(
+        _HEADINGS[0], *columns, box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1)
+    )
     for section in _rows(summary):
         for row in section:
             table.add_row(*map(Text, row))

@@ -31,7 +31,11 @@ def compand(x: jax.Array, q_m: jax.Array, t: jax.Array | None) -> jax.Array:
 
 
 def codes(
-    x: jax.Array, inverse_d: jax.Array, q_m: jax.Array, t: jax.Array | None, round_: Round = jnp.rint
+    x: jax.Array,
+    inverse_d: jax.Array,
+    q_m: jax.Array,
+    t: jax.Array | None,
+    round_: Round = jnp.rint,
 ) -> jax.Array:
     """Returns the integer codes of `x`, as floats."""
     return round_(compand(x, q_m, t) * inverse_d)
@@ -51,12 +55,14 @@ def gradient_terms(
     scaled = companded * inverse_d
     inside = jnp.abs(x) <= q_m
     for_x = jnp.where(inside, cotangent, 0.0)
-    for_d = cotangent * (round_(scaled) - scaled)
+    # These terms are zero at x = 0 in any case. Ending in a select stops XLA on CPU from computing
+    # their other factor in the forward pass and keeping it, which takes half as much memory again.
+    for_d = jnp.where(x == 0, 0.0, cotangent * (round_(scaled) - scaled))
     for_q_m = jnp.where(inside, 0.0, jnp.where(x < 0, -cotangent, cotangent))
     if t is None:
         return for_x, for_d, for_q_m, None
     slope = t * jnp.exp((t - 1) * jnp.log(q_m))
-    for_t = cotangent * companded * _log_magnitude(compand(x, q_m, None))
+    for_t = jnp.where(x == 0, 0.0, cotangent * companded * _log_magnitude(compand(x, q_m, None)))
     return for_x, for_d, for_q_m * slope, for_t
 
 
@@ -76,4 +82,9 @@ def backward(
     def total(term: jax.Array) -> jax.Array:
         return term.sum(axes).reshape(d.shape)
 
-    return for_x.astype(x.dtype), total(for_d), total(for_q_m), None if for_t is None else total(for_t)
+    return (
+        for_x.astype(x.dtype),
+        total(for_d),
+        total(for_q_m),
+        None if for_t is None else total(for_t),
+    )

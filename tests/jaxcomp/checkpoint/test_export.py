@@ -1,0 +1,45 @@
+import jax
+import pytest
+
+import jaxcomp
+from tests.toys import assert_close, mlp, mlp_params, normal, zero_groups
+
+X = normal(0, 2, 128)
+
+
+def read(path):
+    return jax.export.deserialize(bytearray(path.read_bytes()))
+
+
+def test_the_file_is_small_and_runs_at_any_batch_size(tmp_path):
+    quantizers = {"weights": jaxcomp.LearnedBits(4), "activations": jaxcomp.LearnedBits(8)}
+    apply, params = jaxcomp.fake_quantize(mlp, mlp_params(128, 1024, 8), X, **quantizers)
+    groups = jaxcomp.find_groups(apply, params, X)
+    params["model"], _ = zero_groups(params["model"], groups)
+    apply, params = jaxcomp.pack(*jaxcomp.shrink(apply, params, groups))
+    jaxcomp.export(tmp_path / "new" / "model", apply, params, X)
+    assert (tmp_path / "new" / "model").stat().st_size < jaxcomp.summary(
+        apply, params, X
+    ).bytes + 20_000
+    exported = read(tmp_path / "new" / "model")
+    assert exported.platforms == ("cpu", "cuda", "tpu")
+    for batch in (1, 5):
+        x = normal(1, batch, 128)
+        assert_close(exported.call(x), jax.jit(apply)(params, x), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("apply", "message"),
+    [
+        (lambda p, x: mlp(p, x - x.mean(0)), "depends on the others"),
+        (lambda p, x: mlp(p, x).sum(), "no batch axis"),
+    ],
+)
+def test_a_model_that_mixes_examples_needs_a_fixed_batch(tmp_path, apply, message):
+    params, path = mlp_params(128, 2), tmp_path / "model"
+    path.write_text("earlier")
+    with pytest.raises(ValueError, match=message):
+        jaxcomp.export(path, apply, params, X)
+    assert path.read_text() == "earlier"
+    jaxcomp.export(path, apply, params, X, dynamic_batch=False)
+    assert_close(read(path).call(X), apply(params, X))

@@ -1,0 +1,228 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from orbax.checkpoint import v1 as ocp
+
+import jaxcomp
+from tests.toys import assert_close, history, mlp, mlp_params, normal, regression_step
+
+X = normal(0, 64, 4)
+Y = np.tanh(X @ normal(1, 4, 2))
+RULES = ["fisher", "published"]
+STAGES = {"warmup_steps": 3, "projection_steps": 8, "pruning_steps": 13, "pruning_periods": 3}
+
+
+def dead_channels(params):
+    layers = list(params.values())[:-1]
+    return [int(((layer["w"] == 0).all(0) & (layer["b"] == 0)).sum()) for layer in layers]
+
+
+@functools.cache
+def run(rule):
+    """Sixty steps with everything switched on. Pruning periods end after steps 15, 19 and 24."""
+    quantizer = jaxcomp.LearnedBits(nonlinear=True)
+    apply, params = jaxcomp.fake_quantize(
+        mlp, mlp_params(4, 12, 8, 2), X, weights=quantizer, activations=quantizer
+    )
+    groups = jaxcomp.find_groups(apply, params, X)
+    options = {"sparsity": 0.55, "bits": (3, 8), "activation_bits": (4, 6), "rule": rule}
+    tx = optax.chain(
+        optax.clip_by_global_norm(1.0),
+        jaxcomp.geta(optax.adamw(3e-2), groups, steps=60, **options, **STAGES),
+    )
+    step, start = regression_step(apply, tx, X, Y), jax.device_put((params, tx.init(params)))
+    return apply, groups, step, start, history(step, *start, 60)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_run_follows_its_schedule_in_one_program(rule):
+    _, _, step, start, steps = run(rule)
+    stages = [jaxcomp.progress(state).stage_name for _, state, _ in steps]
+    assert stages == ["warm-up"] * 3 + ["projection"] * 8 + ["pruning"] * 13 + ["cool-down"] * 36
+    dead = [sum(dead_channels(params["model"])) for params, _, _ in steps]
+    logged = [round(20 * float(jaxcomp.progress(state).sparsity)) for _, state, _ in steps]
+    assert logged == [0] * 14 + [3] * 4 + [7] * 5 + [11] * 37
+    # The published fade may reach zero before its period closes.
+    assert dead == logged if rule == "fisher" else dead[23:] == logged[23:]
+    assert step._cache_size() == 1
+    chex.assert_trees_all_equal_shapes_and_dtypes(steps[-1][:2], start)
+    assert steps[-1][2] < 0.2 * steps[0][2]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_widths_fall_into_their_ranges_and_then_freeze(rule):
+    apply, groups, _, _, steps = run(rule)
+    logs = [jaxcomp.progress(state) for _, state, _ in steps]
+    for log, ceiling in zip(logs[3:], [14, 14, 12, 12, 10, 10] + [8] * 51, strict=True):
+        assert all(3 <= bits <= ceiling for bits in log.weight_bits.values())
+    assert all(4 <= bits <= 6 for log in logs[9:] for bits in log.activation_bits.values())
+    for log in logs[23:]:
+        chex.assert_trees_all_equal(log[1:], logs[-1][1:])
+    for params, _, _ in steps:
+        assert all(scalar > 0 for scalar in jax.tree.leaves(params["quant"]))
+
+    params = steps[-1][0]
+    small = jaxcomp.pack(*jaxcomp.shrink(apply, params, groups))
+    summary = jaxcomp.summary(*small, X)
+    assert all(row.weight_bits <= logs[-1].weight_bits[row.name] for row in summary.layers)
+    assert {row.name: row.activation_bits for row in summary.layers} == logs[-1].activation_bits
+    assert summary.macs / summary.original_macs == pytest.approx(float(logs[-1].macs))
+    assert_close(jax.jit(small[0])(small[1], X), jax.jit(apply)(params, X))
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("saved", [1, 6, 16, 30])
+def test_a_run_resumes_bit_for_bit(tmp_path, rule, saved):
+    _, _, step, start, steps = run(rule)
+    ocp.save(tmp_path / "run", steps[saved][:2])
+    target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), start)
+    restored = jax.tree.map(jnp.asarray, ocp.load(tmp_path / "run", target))
+    chex.assert_trees_all_equal(history(step, *restored, 59 - saved)[-1], steps[-1])
+
+
+def prune_for(steps, params, inner, wrap=lambda tx: tx, apply=mlp, **options):
+    groups = jaxcomp.find_groups(apply, params, X, state=options.pop("state", None))
+    tx = wrap(jaxcomp.prune(inner, groups, steps=options.pop("length", steps), **options))
+    return history(regression_step(apply, tx, X, Y), params, tx.init(params), steps)
+
+
+@pytest.mark.parametrize(
+    ("inner", "rule", "dtype"),
+    [
+        (optax.sgd(0.05), "fisher", jnp.float32),
+        (optax.sgd(0.05, 0.9), "published", jnp.float32),
+        (optax.adam(0.01), "fisher", jnp.bfloat16),
+    ],
+)
+def test_exactly_three_of_ten_go(inner, rule, dtype):
+    params = jax.tree.map(lambda x: jnp.asarray(x, dtype), mlp_params(4, 10, 2))
+    final = prune_for(12, params, inner, sparsity=0.3, rule=rule)[-1][0]
+    assert dead_channels(final) == [3]
+    assert final["fc1"]["w"].dtype == dtype
+
+
+def test_the_fade_is_linear_and_ends_on_the_last_step_of_its_period():
+    params = mlp_params(4, 2, 2)
+    stages = {"warmup_steps": 1, "pruning_steps": 4, "pruning_periods": 1}
+    steps = prune_for(6, params, optax.sgd(0.0), sparsity=0.5, **stages)
+    shares = np.sort([p["fc1"]["b"] / params["fc1"]["b"] for p, _, _ in steps])
+    assert_close(shares, np.array([[1, 0.75, 0.5, 0.25, 0, 0], [1] * 6]).T)
+
+
+def test_the_default_rule_prunes_channels_that_do_nothing_however_large_they_are():
+    params = mlp_params(4, 6, 2)
+    params["fc1"]["w"][:, [1, 4]] *= 10
+    params["fc2"]["w"][[1, 4]] *= 1e-4
+    final = prune_for(3, params, optax.sgd(0.0), sparsity=1 / 3)[-1][0]
+    assert np.flatnonzero(final["fc1"]["b"] == 0).tolist() == [1, 4]
+
+
+def test_without_pruning_the_inner_optimizer_is_untouched():
+    params, inner = mlp_params(4, 6, 2), optax.adamw(0.01)
+    expected = history(regression_step(mlp, inner, X, Y), params, inner.init(params), 5)
+    assert_close(prune_for(5, params, inner, sparsity=0)[-1][0], expected[-1][0], 1e-6)
+
+
+def test_wrappers_count_applied_updates():
+    def wrap(tx):
+        return optax.apply_if_finite(optax.MultiSteps(tx, 2).gradient_transformation(), 3)
+
+    inner = optax.inject_hyperparams(optax.adam)(0.01)
+    stages = {"length": 4, "warmup_steps": 1, "pruning_steps": 2, "pruning_periods": 1}
+    steps = prune_for(8, mlp_params(4, 10, 2), inner, wrap, **stages)
+    assert [dead_channels(params) for params, _, _ in steps] == [[0]] * 5 + [[5]] * 3
+    assert str(jaxcomp.progress(steps[-1][1])) == "cool-down, 50% pruned"
+
+
+def test_state_and_frozen_layers_do_not_move():
+    def apply(params, x):
+        hidden = (x @ params["fc1"]["w"] - params["mean"]) * params["fc1"]["b"]
+        return hidden @ params["fc2"]["w"]
+
+    params = {**mlp_params(4, 6, 2), "mean": normal(0, 6)}
+    inner = optax.selective_transform(
+        optax.adamw(0.1, weight_decay=1), freeze_mask={"fc1": False, "fc2": True, "mean": False}
+    )
+    state = {"fc1": False, "fc2": False, "mean": True}
+    final = prune_for(5, params, inner, apply=apply, state=state)[-1][0]
+    assert dead_channels({"fc1": final["fc1"], "fc2": None}) == [3]
+    chex.assert_trees_all_equal((final["mean"], final["fc2"]), (params["mean"], params["fc2"]))
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_inner_optimizer_sees_only_the_model_and_buffers_can_be_donated(rule):
+    floats = jax.device_put(mlp_params(4, 10, 2))
+    # The one prunable family has no quantizer.
+    apply, params = jaxcomp.fake_quantize(mlp, floats, X, exclude="fc1")
+    groups = jaxcomp.find_groups(apply, params, X)
+    tx = jaxcomp.geta(optax.adam(0.01), groups, steps=5, bits=5, rule=rule)
+    state = tx.init(params)
+    assert jax.tree.structure(state.inner_state[0].mu) == jax.tree.structure(floats)
+    step = jax.jit(regression_step(apply, tx, X, Y), donate_argnums=(0, 1))
+    params, state, _ = history(step, params, state, 5)[-1]
+    assert dead_channels(params["model"]) == [5]
+    assert jaxcomp.progress(state).weight_bits == {"fc2/w": 5}
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_data_parallel_run_matches_one_device(axis_type):
+    quantized = jaxcomp.fake_quantize(
+        mlp, mlp_params(4, 8, 2), X, activations=jaxcomp.LearnedBits()
+    )
+    apply, params = quantized
+    tx = jaxcomp.geta(optax.sgd(0.05), jaxcomp.find_groups(apply, params, X), steps=4, bits=12)
+
+    def train(params, x, y):
+        step = jax.jit(lambda p, s, x, y: regression_step(apply, tx, x, y)(p, s))
+        return history(lambda p, s: step(p, s, x, y), params, tx.init(params), 4)[-1][0]["model"]
+
+    expected = train(params, X, Y)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,))):
+        actual = train(jax.device_put(params, jax.P()), *jax.device_put((X, Y), jax.P("data")))
+    assert_close(actual, expected, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": 0}, "steps must be"),
+        ({"steps": 1e3}, "Python integer"),
+        ({"pruning_steps": 0}, "pruning_steps must be"),
+        ({"pruning_steps": 3, "pruning_periods": 4}, "4 pruning_periods do not fit"),
+        ({"projection_steps": 0, "projection_periods": 2}, "2 projection_periods do not fit"),
+        ({"warmup_steps": 90}, "more than steps=100"),
+        ({"bits": (8, 4)}, "lowest, highest"),
+        ({"activation_bits": (1, 4)}, "activation_bits must be"),
+        ({"mean_bits": 3}, "under the lowest width"),
+        ({"mean_bits": 5, "rule": "published"}, "needs rule"),
+        ({"sparsity": 50}, "allows 0 to 0.9"),
+        ({"sparsity": 0.5, "multiple_of": 8}, "allows 0 to 0.2"),
+        ({"macs": 0.01}, "from 0.1"),
+        ({"macs": 0.5, "sparsity": 0.5}, "not both"),
+        ({"rule": "best"}, "rule must be"),
+    ],
+)
+def test_bad_settings_are_refused_before_training(options, message):
+    apply, params = jaxcomp.fake_quantize(mlp, mlp_params(4, 10, 2), X)
+    groups = jaxcomp.find_groups(apply, params, X)
+    with pytest.raises(ValueError, match=message):
+        jaxcomp.geta(optax.sgd(0.1), groups, **{"steps": 100, **options}).init(params)
+
+
+def test_misuse_is_named():
+    params = mlp_params(4, 10, 2)
+    groups = jaxcomp.find_groups(mlp, params, X)
+    with pytest.raises(ValueError, match="use prune"):
+        jaxcomp.geta(optax.sgd(0.1), groups, steps=9).init(params)
+    tx = jaxcomp.prune(optax.sgd(0.1), groups, steps=9)
+    with pytest.raises(ValueError, match="need the parameters"):
+        tx.update(params, tx.init(params))
+    with pytest.raises(ValueError, match="masks inside"):
+        optax.masked(tx, {"fc1": False, "fc2": True}).init(params)
+    with pytest.raises(ValueError, match="found 0"):
+        jaxcomp.progress(optax.sgd(0.1).init(params))
