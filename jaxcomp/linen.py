@@ -84,8 +84,9 @@ def fake_quantize(
     module: Module, variables: Variables, *inputs: Any, kwargs: Kwargs = None, **options: Any
 ) -> tuple[CompressedModule, dict[str, Any]]:
     """See `jaxcomp.fake_quantize`. `variables["params"]` becomes `{"model": ..., "quant": ...}`."""
-    pair = _function(module), _to_tree(variables)
-    return _wrap(*jaxcomp.fake_quantize(*pair, *inputs, **_tracing(variables, kwargs), **options))
+    apply, tree = _function(module), _to_tree(variables)
+    options |= _tracing(variables, kwargs)
+    return _wrap(*jaxcomp.fake_quantize(apply, tree, *inputs, **options))
 
 
 def find_groups(

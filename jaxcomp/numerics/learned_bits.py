@@ -62,7 +62,7 @@ def levels(bits: Any, signed: Any = True) -> jax.Array:
     return jnp.rint(smooth) + (smooth - jax.lax.stop_gradient(smooth))
 
 
-def width(bits: Any, signed: bool = True) -> jax.Array:
+def width(bits: Any, signed: Any = True) -> jax.Array:
     """Returns the whole number of bits that a quantizer's codes need."""
     return 32 - jax.lax.clz(levels(bits, signed).astype(jnp.int32)) + signed
 

@@ -96,7 +96,7 @@ def joint_step(
     active = member & (entries > 0)[:, None]
     wanted = jnp.where(active, jnp.log2(top / step[:, None] + 1) + 1, 0).max(axis=0)
     bits = jnp.where(active.any(axis=0), jnp.clip(wanted, slots.low, slots.high), bits)
-    return JointStep(bits, jnp.where(fading, rate[family], 0), member.any(axis=1)[family])
+    return JointStep(bits, jnp.where(fading, rate[family], 0), jnp.any(member, axis=1)[family])
 
 
 def forget(

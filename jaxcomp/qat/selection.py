@@ -18,7 +18,7 @@ def family_numbers(groups: Groups) -> np.ndarray:
 
 def mac_share(groups: Groups, gone: jax.Array) -> jax.Array:
     """Returns the share of the model's MACs that remains without some groups."""
-    return layer_macs(groups, 1.0 - gone).sum() / layer_macs(groups, np.ones(len(gone))).sum()
+    return layer_macs(groups, 1.0 - gone).sum() / layer_macs(groups, jnp.ones(len(gone))).sum()
 
 
 class Selector:
@@ -50,13 +50,13 @@ class Selector:
         if macs is not None:
             if sparsity is not None:
                 raise ValueError("Give either sparsity or macs, not both.")
-            least = float(mac_share(groups, self._removable))
+            least = float(mac_share(groups, jnp.asarray(self._removable)))
             if not least <= macs <= 1:
                 raise ValueError(
                     f"macs={macs} cannot be reached. This model can keep from "
                     f"{math.ceil(1000 * least) / 1000} to 1 of its MACs.\n{groups}"
                 )
-            self._limits = macs ** (done / periods)
+            self._limits: np.ndarray = macs ** (done / periods)
         else:
             sparsity = 0.5 if sparsity is None else sparsity
             most = self._removable.sum() / max(len(groups), 1)

@@ -42,7 +42,7 @@ class GetaState(NamedTuple):
     """Vectors over groups have a spare last entry. Those over quantizers are None without any."""
 
     geta_version: jax.Array  # of this layout, for checkpoints
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     inner_state: optax.OptState
     quantizer_state: optax.OptState
     pruned: jax.Array

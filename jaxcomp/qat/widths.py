@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ class Slots(NamedTuple):
     def bits(self, quantizers: Quantizers) -> jax.Array:
         return jnp.stack([quantizers[layer][role]["bits"] for layer, role in self.keys])
 
-    def ceiling(self, start: jax.Array, projected: jax.Array) -> jax.Array:
+    def ceiling(self, start: Any, projected: jax.Array) -> jax.Array:
         """Returns the highest widths allowed once a share of the cuts has been made."""
         excess = jnp.maximum(start - self.high, 0) * (1 - projected)
         return (self.high + jnp.floor(excess + 1e-3)).astype(jnp.float32)
