@@ -12,6 +12,7 @@ import resource
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,14 @@ def batch() -> tuple[np.ndarray, np.ndarray]:
     return rng.standard_normal((64, 32, 32, 3), np.float32), rng.integers(0, 10, 64)
 
 
+def initial_value(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
+    """Flax's initial values, drawn by NumPy so that compiling `init` adds nothing to a peak."""
+    if path[-1].key != "kernel":
+        return np.full(leaf.shape, path[-1].key in ("scale", "var"), np.float32)
+    deviation = np.prod(leaf.shape[:-1]) ** -0.5
+    return np.random.default_rng(0).normal(0, deviation, leaf.shape).astype(np.float32)
+
+
 def jax_steps(library: str, arm: str) -> dict[str, Step]:
     import jax
     import optax
@@ -53,7 +62,8 @@ def jax_steps(library: str, arm: str) -> dict[str, Step]:
 
         rule = qwix.QtRule(weight_qtype="int8", act_qtype="int8" if arm == "activations" else None)
         model = qwix.quantize_model(model, qwix.QtProvider([rule]))
-    variables, tx = jax.jit(model.init)(jax.random.key(0), x), optax.adamw(1e-3)
+    shapes, tx = jax.eval_shape(model.init, jax.random.key(0), x), optax.adamw(1e-3)
+    variables = jax.device_put(jax.tree.map_with_path(initial_value, shapes))
     compress = library == "jaxcomp" and arm != "float"
     if compress:
         activations = jaxcomp.LearnedBits() if arm == "activations" else None
@@ -87,7 +97,7 @@ def steps_of(library: str, arm: str) -> dict[str, Step]:
 
 def peak_mib(library: str, arm: str) -> float:
     command = [sys.executable, "-m", __spec__.name, "--memory-of", library, arm]
-    return float(subprocess.run(command, check=True, capture_output=True).stdout)
+    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def main() -> None:
@@ -109,7 +119,8 @@ def main() -> None:
     # Qwix's float step is jaxcomp's. Memory goes first, as a child inherits its parent's peak.
     cases = [(library, arm) for library in ("jaxcomp", *args.peers) for arm in ARMS]
     cases = [case for case in cases if case != ("qwix", "float")]
-    memory = {case: peak_mib(*case) for case in cases}
+    with ThreadPoolExecutor(2) as pool:
+        memory = dict(zip(cases, pool.map(lambda case: peak_mib(*case), cases), strict=True))
     steps = {(*case, stage): step for case in cases for stage, step in steps_of(*case).items()}
     seconds = timing.interleaved(steps, args.rounds)
 

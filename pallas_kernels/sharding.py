@@ -127,3 +127,11 @@ def per_shard(function: Callable[..., Any], out_specs: Any, *operands: Any) -> A
     )(*operands)
     # An unchecked map forgets how values vary over the axes that were manual already.
     return jax.tree.map(lambda result: _vary(result, _varying(operands)), results)
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """Gathers an array that is sharded on explicit axes. Any other is returned as it is."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P()))

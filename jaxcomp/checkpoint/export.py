@@ -53,7 +53,7 @@ def export(
     fixed, params = dict(kwargs or {}), jax.device_get(params)
 
     def function(*args: Any) -> Any:
-        return model(params, *args, **fixed)
+        return model(jax.tree.map(jnp.asarray, params), *args, **fixed)
 
     if dynamic_batch:
         _check_independence(model, params, example, fixed)
@@ -88,7 +88,7 @@ def _check_independence(
 
     def both(params: PyTree, args: tuple[Any, ...]) -> tuple[Any, Any]:
         def function(*args: Any) -> Any:
-            return probe.without_input_rounding(model, params, Inputs(args, kwargs))
+            return model.run(model.dense(params), Inputs(args, kwargs), {})
 
         return function(*args), _per_example(function)(*args)
 

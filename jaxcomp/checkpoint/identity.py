@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcomp.checkpoint import skeleton
@@ -22,7 +23,10 @@ def record(model: Compressed, params: PyTree) -> dict[str, Any] | None:
         return None
     encoder = skeleton.Encoder()
     try:
-        example = encoder.encode([model.example.args, model.example.kwargs])
+        arguments = [model.example.args, model.example.kwargs]
+        example = encoder.encode(
+            jax.tree.map(lambda x: x.item() if isinstance(x, np.generic) else x, arguments)
+        )
         if encoder.custom:
             raise TypeError(f"it holds a {min(encoder.custom)}")
     except TypeError as error:
@@ -30,8 +34,8 @@ def record(model: Compressed, params: PyTree) -> dict[str, Any] | None:
         warnings.warn(message, stacklevel=3)
         return None
     analysis = model.analyse(model.split(params)[0], model.example)
-    # Random streams may change between versions of JAX and Flax.
-    random = any(node.primitive == "random_bits" for node in analysis.graph.operations())
+    # Random streams change between versions, and the probe cannot still those inside a loop.
+    random = any("random_bits" in str(node.params) for node in analysis.graph.operations())
     response = None if random else _response(model, params, model.example).tolist()
     return {"example": example, "layers": _layers(analysis), "response": response}
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxcomp.graph import pointwise
 from jaxcomp.graph.layers import Layer
 from jaxcomp.graph.ties import Axis, Components, Ties
-from jaxcomp.graph.trace import Graph, Node
+from jaxcomp.graph.trace import Graph, Node, Value
 
 
 def is_zeroed(name: str, axis: int, layers: Mapping[str, Layer], state: Collection[str]) -> bool:
@@ -31,14 +31,17 @@ def follow(graph: Graph, layers: Mapping[str, Layer], state: frozenset[str]) -> 
         ]
     for value in graph.inputs:
         ties.freeze_value(value, "its channels are tied to the model's input")
+    updates = graph.state_outputs(state)
+    statistics = _statistics(graph, {graph.outputs[position] for position in updates})
     for node in graph.operations():
         empty = any(0 in value.shape for value in node.inputs)
         (_unknown if empty else _RULES.get(node.primitive, _unknown))(ties, node)
+        for value in statistics.intersection(node.outputs):
+            ties[value] = [Axis(axis.ids, axis.rest * np.nan) for axis in ties[value]]
     for use in (use for layer in layers.values() for use in layer.uses):
         for axis in use.output_axes[1:]:
             ties.freeze(ties[use.node.inputs[use.weight]][axis].ids, "a head keeps its size")
 
-    updates = graph.state_outputs(state)
     for position, value in enumerate(graph.outputs):
         if position in updates:
             for new, old in zip(ties[value], ties[graph.leaves[updates[position]]], strict=True):
@@ -46,6 +49,22 @@ def follow(graph: Graph, layers: Mapping[str, Layer], state: frozenset[str]) -> 
         else:
             ties.freeze_value(value, "its channels are the model's output")
     return ties.solve()
+
+
+def _statistics(graph: Graph, new_state: set[Value]) -> set[Value]:
+    """Returns the batch statistics that running state is updated with.
+
+    In evaluation the state takes their place, and is not zero for a zeroed channel. Groups must
+    hold in both modes, so nothing may be assumed about their values.
+    """
+    feeding, found = set(new_state), set()
+    for node in reversed(list(graph.operations())):
+        if not feeding.isdisjoint(node.outputs):
+            if node.primitive.startswith("reduce_"):
+                found.update(node.outputs)
+            else:
+                feeding.update(node.inputs)
+    return found
 
 
 def _unknown(ties: Ties, node: Node, what: str | None = None) -> None:
@@ -70,6 +89,9 @@ def _pointwise(ties: Ties, node: Node) -> None:
             full[v].rest if v in full else np.full(size, ties.constant(v)) for v in node.inputs
         ]
         axes.append(Axis(ids, pointwise.evaluate(node, rests)))
+        if node.primitive in pointwise.SINGULAR_AT_ZERO:
+            reason = f"a zeroed channel would have no finite gradient at {node.primitive}"
+            ties.freeze(ids[rests[-1] == 0], reason)
     ties[result] = axes
 
 
@@ -190,7 +212,7 @@ def _contract(ties: Ties, first: Axis, second: Axis) -> None:
     ties.tie(first.ids, second.ids)
     ties.freeze(
         first.ids[(first.rest != 0) & (second.rest != 0)],
-        "a zeroed channel is not zero at the next layer (as after a sigmoid or an added constant)",
+        "a zeroed channel is not zero at the next layer (as after a sigmoid or an added lookup)",
     )
 
 

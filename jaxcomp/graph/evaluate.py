@@ -13,8 +13,16 @@ from jaxcomp.graph.trace import Graph, Node, Value
 
 # For each narrowed value, the indices that it keeps on each narrowed axis.
 Kept = Mapping[Value, Mapping[int, np.ndarray]]
-# For some nodes, the position of an operand and a function to pass it through.
-Hooks = Mapping[Node, tuple[int, Callable[[jax.Array], jax.Array]]]
+# A hook runs in a node's place, given a function that would run the node, and its operands.
+NodeHook = Callable[[Callable[[list[Any]], list[Any]], list[Any]], list[Any]]
+Hooks = Mapping[Node, NodeHook]
+
+
+def on_operand(position: int, change: Callable[[jax.Array], jax.Array]) -> NodeHook:
+    """Returns a hook that passes one operand through a function."""
+    return lambda run, operands: run(
+        [change(operand) if i == position else operand for i, operand in enumerate(operands)]
+    )
 
 
 def evaluate(graph: Graph, arguments: Sequence[Any], kept: Kept, hooks: Hooks, remat: bool) -> Any:
@@ -67,10 +75,8 @@ class _Evaluator:
             return operands
         if node.body is not None and self._is_changed(node):
             return self._call(node, operands)
-        if node in self._hooks:
-            position, hook = self._hooks[node]
-            operands[position] = hook(operands[position])
-        return compat.bind(node.eqn, operands, **self._resized(node))
+        run = functools.partial(compat.bind, node.eqn, **self._resized(node))
+        return self._hooks[node](run, operands) if node in self._hooks else run(operands)
 
     def _is_changed(self, call: Node) -> bool:
         return any(

@@ -13,6 +13,7 @@ from jaxcomp.graph import channels, paths
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.model import Analysis, as_compressed
 from jaxcomp.graph.trace import Apply
+from pallas_kernels.sharding import replicated
 
 
 class Family(NamedTuple):
@@ -184,16 +185,9 @@ def sum_by_group(groups: Groups, leaves: Mapping[str, jax.Array]) -> jax.Array:
     for name, axes in groups._zeroed.items():
         for axis, indices in axes.items():
             others = tuple(i for i in range(leaves[name].ndim) if i != axis)
-            sums.append(_replicated(leaves[name].sum(others, dtype=jnp.float32)))
+            sums.append(replicated(leaves[name].sum(others, dtype=jnp.float32)))
             numbers.append(indices)
     return jax.ops.segment_sum(jnp.concatenate(sums), np.concatenate(numbers), len(groups) + 1)
-
-
-def _replicated(vector: jax.Array) -> jax.Array:
-    sharding = jax.typeof(vector).sharding
-    if not any(sharding.spec):
-        return vector
-    return jax.sharding.reshard(vector, sharding.update(spec=jax.P()))
 
 
 def spread(groups: Groups, name: str, per_group: jax.Array) -> list[jax.Array]:

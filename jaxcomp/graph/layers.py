@@ -86,6 +86,8 @@ def find_layers(graph: Graph, state: frozenset[str]) -> tuple[dict[str, Layer], 
                 layer.uses.append(use)
                 layer.summed_axes |= _leaf_axes(view, use.summed_axes)
                 layer.output_axes |= _leaf_axes(view, use.output_axes)
+            elif node.primitive in _KINDS and not product:
+                others[views[operand].leaf] = "what it multiplies does not come from an input array"
             else:
                 reason = f"it is read by {node.primitive}, not by a dense or conv layer"
                 others[views[operand].leaf] = reason

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import channels, paths
-from jaxcomp.graph.evaluate import Kept, evaluate
+from jaxcomp.graph.evaluate import Kept, evaluate, on_operand
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers import Layer, find_layers
 from jaxcomp.graph.paths import PyTree
@@ -136,7 +136,7 @@ class Compressed:
             graph = trace(self.original, dense, inputs)
             layers, _ = find_layers(graph, self.state)
         sites = {
-            use.node: (1 - use.weight, hooks[name])
+            use.node: on_operand(1 - use.weight, hooks[name])
             for name in hooks.keys() & layers.keys()
             for use in layers[name].uses
         }
@@ -158,6 +158,14 @@ class Compressed:
                 if reason := max(components.reasons[labels]):
                     raise ValueError(f"{name} was shrunk, but this call needs it whole: {reason}.")
                 deleted[labels] = True
+        for name, leaf in graph.leaves.items():
+            for axis, labels in enumerate(components.labels[leaf]):
+                lost = deleted[labels] & self.kept.get(name, {}).get(axis, True)
+                if lost.any() and channels.is_zeroed(name, axis, layers, self.state):
+                    raise ValueError(
+                        f"In this call {name} writes to channels that were removed. The call that "
+                        "find_groups traced must use every layer."
+                    )
         return Analysis(graph, layers, not_layers, components, deleted)
 
     def full_size(self, name: str, leaf: Any) -> Any:

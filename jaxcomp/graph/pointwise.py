@@ -65,6 +65,7 @@ _OTHERS = {
     *("is_finite", "not", "or", "pow", "reduce_precision", "rem", "round", "rsqrt", "xor"),
 }
 PRIMITIVES = frozenset(_OTHERS | _RULES.keys())
+SINGULAR_AT_ZERO = frozenset({"cbrt", "div", "log", "rsqrt", "sqrt"})  # in the last operand
 
 
 def evaluate(node: Node, operands: list[np.ndarray]) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Compares versions of a model by their response to made-up inputs."""
+"""Compares versions of a model by their response to made-up inputs.
+
+Activations stay float here, since a last-bit difference on a tie would move one by a whole step.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcomp.graph.evaluate import evaluate
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.model import Compressed
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.graph.trace import Graph
+from jaxcomp.graph.trace import Graph, trace
 
 
 def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -19,16 +23,25 @@ def precisely(function: Callable[..., Any], *arguments: Any) -> Any:
         return jax.jit(function)(*arguments)
 
 
-def without_input_rounding(model: Compressed, params: PyTree, inputs: Inputs) -> Any:
-    """Calls the model with float activations, which a last-bit difference cannot move a step."""
-    return model.run(model.dense(params), inputs, {})
+def _still(run: Callable[..., list[jax.Array]], operands: list[Any]) -> list[jax.Array]:
+    # This reads as a uniform draw of 1/16, at which dropout keeps everything.
+    return [jnp.full_like(bits, 1 << (8 * bits.dtype.itemsize - 4)) for bits in run(operands)]
 
 
 def response(model: Compressed, params: PyTree, example: Inputs) -> np.ndarray:
-    """Returns the model's output on the probe as one vector, without any updated state."""
+    """Returns the model's output on the probe as one vector, without any updated state.
+
+    Random draws are replaced by a constant, so that the response does not depend on the streams.
+    """
+
+    def with_dense(dense: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        return model.run(dense, Inputs(args, kwargs), {})
 
     def call(params: PyTree, arrays: list[Any]) -> Any:
-        return without_input_rounding(model, params, example.with_arrays(arrays))
+        dense = model.dense(params)
+        graph = trace(with_dense, dense, example.with_arrays(arrays))
+        hooks = {node: _still for node in graph.operations() if node.primitive == "random_bits"}
+        return evaluate(graph, [*jax.tree.leaves(dense), *arrays], {}, hooks, remat=False)
 
     updates = model.analyse(model.split(params)[0], example).graph.state_outputs(model.state)
     leaves = jax.tree.leaves(precisely(call, params, example.probe().arrays()))

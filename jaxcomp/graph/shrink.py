@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import paths, probe
@@ -15,6 +16,7 @@ from jaxcomp.graph.model import Compressed, as_compressed
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels.sharding import replicated
 
 
 def shrink(apply: Apply, params: PyTree, groups: Groups) -> tuple[Apply, PyTree]:
@@ -56,10 +58,10 @@ def shrink(apply: Apply, params: PyTree, groups: Groups) -> tuple[Apply, PyTree]
     @jax.jit
     def cut(leaves: dict[str, Any], quantizers: dict[str, Any]) -> Any:
         for name, axes in indices.items():
-            leaves[name] = take(leaves[name], axes)
+            leaves[name] = take(replicated(leaves[name]), axes)
             if (scalars := quantizers.get(name, {}).get("w")) and scalars["range"].ndim:
                 per_channel = {a: i for a, i in axes.items() if scalars["range"].shape[a] > 1}
-                scalars["range"] = take(scalars["range"], per_channel)
+                scalars["range"] = take(replicated(scalars["range"]), per_channel)
         return leaves, quantizers
 
     leaves, quantizers = cut(leaves, quantizers)
@@ -71,10 +73,14 @@ def shrink(apply: Apply, params: PyTree, groups: Groups) -> tuple[Apply, PyTree]
 
 def _alive(groups: Groups, leaves: Mapping[str, Any]) -> np.ndarray:
     @jax.jit
-    def nonzero(leaves: dict[str, Any]) -> jax.Array:
-        return sum_by_group(groups, {name: leaf != 0 for name, leaf in leaves.items()})
+    def inspect(leaves: dict[str, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
+        nonzero = sum_by_group(groups, {name: leaf != 0 for name, leaf in leaves.items()})
+        return nonzero > 0, {name: jnp.isfinite(leaf).all() for name, leaf in leaves.items()}
 
-    alive = np.array(nonzero({name: leaves[name] for name in groups._zeroed}) > 0)
+    nonzero, finite = jax.device_get(inspect({name: leaves[name] for name in groups._zeroed}))
+    if broken := [name for name in finite if not finite[name]]:
+        raise ValueError(f"{broken[0]} holds a NaN or an infinity, so training has diverged.")
+    alive = np.array(nonzero)
     alive[-1] = True
     for family in np.split(alive[:-1], np.cumsum([family.size for family in groups.families])[:-1]):
         if family.size and not family.any():

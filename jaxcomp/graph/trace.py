@@ -80,8 +80,7 @@ class Graph:
             owners = [
                 name
                 for name in state & self.leaves.keys()
-                if (not tail or f"/{name}".endswith(f"/{tail}"))
-                and self.leaves[name].shape == new.shape
+                if f"/{name}".endswith(f"/{tail}") and self.leaves[name].shape == new.shape
             ]
             if owners:
                 updates[position] = min(owners, key=lambda name: (name.count("/"), name))

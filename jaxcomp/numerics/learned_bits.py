@@ -17,6 +17,7 @@ import jax.numpy as jnp
 
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels.fake_quant import fake_quant, reference
+from pallas_kernels.sharding import replicated
 
 MIN_BITS, MAX_BITS = 2, 16
 _FLOOR = 1e-12
@@ -90,7 +91,7 @@ def quantize(
 @jax.jit
 def _codes_and_step(weight: jax.Array, scalars: Scalars) -> tuple[jax.Array, jax.Array]:
     d, q_m, t = grid(scalars)
-    return reference.codes(weight, 1 / d, q_m, t), d
+    return replicated(reference.codes(weight, 1 / d, q_m, t)), replicated(d)
 
 
 def to_packed(weight: jax.Array, scalars: Scalars) -> QuantizedArray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.inputs import Inputs
@@ -76,13 +77,14 @@ def fake_quantize(
         for name, peak in _weight_peaks(params, layers, weights.per_channel).items():
             quantizers[name] = {"w": _scalars(weights, peak, f"The weight {name}")}
     if activations:
-        for name in [n for n in layers if any(use.node.in_custom_rule for use in layers[n].uses)]:
-            unquantized[name] = "its input stays float, because it is inside a custom derivative"
-            del layers[name]
+        for name, layer in list(layers.items()):
+            if reason := _float_input_reason(layer):
+                unquantized[name] = reason
+                del layers[name]
         for name, peak in _input_peaks(model, params, example, layers).items():
             scalars = _scalars(activations, peak, f"The input of {name}")
             quantizers.setdefault(name, {})["x"] = scalars
-            if peak == 0:
+            if _is_known(peak) and peak == 0:
                 message = (
                     f"The input of {name} is all zero on the example, so its range starts at 1."
                 )
@@ -99,8 +101,22 @@ def fake_quantize(
     return model, model.join(params, quantizers)
 
 
+def _float_input_reason(layer: Layer) -> str | None:
+    for use in layer.uses:
+        if use.node.in_custom_rule:
+            return "its weight is quantized, but its input is inside a custom derivative"
+        if not jnp.issubdtype(use.node.inputs[1 - use.weight].dtype, jnp.floating):
+            return "its weight is quantized, but its input is not floating-point"
+    return None
+
+
+def _is_known(array: jax.Array) -> bool:
+    """False under `eval_shape`, with which users build the target for a restore."""
+    return not isinstance(array, jax.core.Tracer)
+
+
 def _scalars(quantizer: LearnedBits, peak: jax.Array, what: str) -> dict[str, jax.Array]:
-    if not jnp.isfinite(peak).all():
+    if _is_known(peak) and not np.isfinite(peak).all():
         raise ValueError(f"{what} holds a NaN or an infinity.")
     return learned_bits.initial_scalars(quantizer, peak)
 

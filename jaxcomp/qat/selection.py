@@ -50,7 +50,8 @@ class Selector:
         if macs is not None:
             if sparsity is not None:
                 raise ValueError("Give either sparsity or macs, not both.")
-            least = float(mac_share(groups, jnp.asarray(self._removable)))
+            with jax.ensure_compile_time_eval():
+                least = float(mac_share(groups, jnp.asarray(self._removable)))
             if not least <= macs <= 1:
                 raise ValueError(
                     f"macs={macs} cannot be reached. This model can keep from "

@@ -133,7 +133,7 @@ class Engine:
     def _average(self, old: Any, new: jax.Array) -> jax.Array:
         """A moving average that remembers about one pruning period."""
         horizon = max(int(self.schedule.pruning[1] - self.schedule.pruning[0]), 10)
-        return (old + (new - old) / horizon).astype(jnp.float32)
+        return jnp.where(jnp.isfinite(new), old + (new - old) / horizon, old).astype(jnp.float32)
 
     def _select(
         self, state: GetaState, now: Moment, weights: Leaves, gradients: Leaves, updates: Leaves
@@ -163,6 +163,8 @@ class Engine:
         extra: Mapping[str, Any],
     ) -> tuple[GetaState, Quantizers]:
         """Steps the quantizers' scalars. Ranges and exponents move by factors, so stay positive."""
+        # A guard against bad gradients that is inside `inner` does not cover these.
+        gradients = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0), gradients)
         free_gradients = _by_kind(lambda g, _: g, jnp.multiply, gradients, quantizers)
         steps, quantizer_state = self.quantizer_optimizer.update(
             free_gradients, state.quantizer_state, _free(quantizers), **extra

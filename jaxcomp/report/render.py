@@ -43,9 +43,9 @@ def _notes(summary: "Summary") -> list[str]:
     for name in {**summary.left_whole, **summary.left_float}:
         whole, kept_float = summary.left_whole.get(name), summary.left_float.get(name)
         if whole == kept_float:
-            notes.append(f"{name} is left whole and float: {whole}.")
+            notes.append(f"{name} is left whole and unquantized: {whole}.")
         else:
-            pairs = (("whole", whole), ("float", kept_float))
+            pairs = (("whole", whole), ("unquantized", kept_float))
             notes += [f"{name} is left {how}: {reason}." for how, reason in pairs if reason]
     return notes
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
+from orbax.checkpoint import v1 as ocp
 
 import jaxcomp
 from tests.toys import LinenNet, NnxNet, assert_close, normal, random_variables
@@ -152,6 +154,30 @@ def test_nnx(tmp_path):
     )
     with pytest.raises(ValueError, match="another model"):
         jaxcomp.nnx.load(tmp_path, nnx.eval_shape(lambda: NnxNet(nnx.Rngs(0), width=7)))
+
+
+def test_nnx_resumes_into_an_abstract_run(tmp_path):
+    def create():
+        rngs = nnx.Rngs(0)
+        net = nnx.Sequential(nnx.Linear(3, 6, rngs=rngs), nnx.relu, nnx.Linear(6, 1, rngs=rngs))
+        module = jaxcomp.nnx.fake_quantize(net, Y, activations=jaxcomp.LearnedBits())
+        tx = jaxcomp.geta(optax.adam(0.1), jaxcomp.nnx.find_groups(module, Y), steps=9, macs=0.5)
+        return module, nnx.Optimizer(module, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(module, optimizer):
+        optimizer.update(module, nnx.grad(lambda module: jnp.mean(module(Y) ** 2))(module))
+
+    run = create()
+    step(*run)
+    ocp.save(tmp_path / "run", nnx.state(run))
+    graphdef, abstract = nnx.split(nnx.eval_shape(create))
+    target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), abstract)
+    resumed = nnx.merge(graphdef, jax.device_put(ocp.load(tmp_path / "run", target)))
+    for _ in range(2):
+        step(*run)
+        step(*resumed)
+    chex.assert_trees_all_equal(jax.tree.leaves(resumed), jax.tree.leaves(run))
 
 
 def test_nnx_prunes_twice_without_quantizers():

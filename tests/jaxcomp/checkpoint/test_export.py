@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 import pytest
 
 import jaxcomp
@@ -43,3 +44,15 @@ def test_a_model_that_mixes_examples_needs_a_fixed_batch(tmp_path, apply, messag
     assert path.read_text() == "earlier"
     jaxcomp.export(path, apply, params, X, dynamic_batch=False)
     assert_close(read(path).call(X), apply(params, X))
+
+
+def test_an_embedding_and_integer_inputs(tmp_path):
+    def apply(params, tokens):
+        return params["table"][tokens].mean(1) @ params["head"] + tokens @ params["counts"]
+
+    params = {"table": normal(0, 5, 4), "head": normal(1, 4, 2), "counts": normal(2, 3, 2)}
+    params, tokens = jax.device_put((params, np.int32([[1, 4, 2], [0, 3, 3]])))
+    apply, params = jaxcomp.fake_quantize(apply, params, tokens, activations=jaxcomp.LearnedBits())
+    assert jaxcomp.summary(apply, params, tokens).left_float.keys() == {"table", "counts"}
+    jaxcomp.export(tmp_path / "model", apply, params, tokens)
+    assert_close(read(tmp_path / "model").call(tokens), apply(params, tokens))

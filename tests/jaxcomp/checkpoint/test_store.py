@@ -106,6 +106,20 @@ def test_an_example_that_cannot_be_stored_is_reported(tmp_path):
     chex.assert_trees_all_equal(jaxcomp.load(tmp_path, mlp)[1], pair[1])
 
 
+def test_a_model_with_dropout_and_a_numpy_argument_is_still_checked(tmp_path):
+    def model(activation):
+        def apply(params, x, gain, key):
+            return gain * mlp(params, x * jax.random.bernoulli(key, 0.5, x.shape), activation)
+
+        return apply
+
+    arguments = mlp_params(4, 8, 3), X, np.sqrt(2.0), jax.random.key(1)
+    jaxcomp.save(tmp_path, *jaxcomp.fake_quantize(model(jax.nn.relu), *arguments))
+    assert "quant" in jaxcomp.load(tmp_path, model(jax.nn.relu))[1]
+    with pytest.raises(ValueError, match="computes something else"):
+        jaxcomp.load(tmp_path, model(jnp.tanh))
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")

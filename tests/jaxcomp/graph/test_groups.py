@@ -66,6 +66,7 @@ def test_activations_that_keep_zero_are_followed(name):
         (lambda x: x + 1, "not zero at the next layer"),
         (jnp.cos, "not zero at the next layer"),
         (lambda x: jnp.maximum(x, 0.1), "not zero at the next layer"),
+        (lambda x: x / (x.std(0) + 1e-5), "no finite gradient at sqrt"),
         (jax.nn.softmax, "works across its channels"),
         (jax.nn.standardize, "as in LayerNorm"),
         (lambda x: x[:, ::-1], "rev works across"),
@@ -113,6 +114,21 @@ def test_statistics_count_as_outputs_unless_they_are_marked_as_state():
     assert len(jaxcomp.find_groups(*arguments, kwargs=kwargs, state=state)) == 5
     with pytest.raises(ValueError, match="mask does not fit"):
         jaxcomp.find_groups(*arguments, state={"stats": True})
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_batchnorm_without_a_scale_is_left_whole_in_either_mode(train):
+    module = nn.Sequential([nn.Dense(5), nn.BatchNorm(not train, use_scale=False), nn.Dense(2)])
+    assert len(jaxcomp.linen.find_groups(module, abstract(module, X), X)) == 0
+
+
+def test_a_second_output_is_not_taken_for_state():
+    def apply(params, x):
+        hidden = x @ params["fc1"]["w"]
+        return hidden @ params["fc2"]["w"], hidden
+
+    state = {"fc1": {"w": False, "b": True}, "fc2": False}
+    assert len(jaxcomp.find_groups(apply, PARAMS, X[0], state=state)) == 0
 
 
 def test_exclude_matches_whole_parts_of_a_name():

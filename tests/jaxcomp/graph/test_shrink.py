@@ -166,8 +166,8 @@ def test_quantizers_carry_over():
 
 
 def test_misuse_is_named():
-    def apply(params, x, features=False):
-        hidden = jax.nn.relu(x @ params["fc1"]["w"])
+    def apply(params, x, features=False, branch=False):
+        hidden = jax.nn.relu(x @ params["fc1"]["w"]) + (params["fc1"]["b"] if branch else 0)
         return hidden if features else hidden @ params["fc2"]["w"]
 
     params = mlp_params(4, 6, 3)
@@ -181,6 +181,11 @@ def test_misuse_is_named():
         small(params, X)
     with pytest.raises(ValueError, match=r"needs it whole.*output"):
         small(small_params, X, features=True)
+    with pytest.raises(ValueError, match="fc1/b writes to channels that were removed"):
+        small(small_params, X, branch=True)
+    params["fc1"]["w"][0, 0] = np.nan
+    with pytest.raises(ValueError, match="fc1/w holds a NaN"):
+        jaxcomp.shrink(apply, params, groups)
 
 
 def test_outputs_are_compared_before_a_shrunk_model_is_returned():

@@ -74,7 +74,7 @@ def test_excluded_layers_stay_float():
     apply, params = jaxcomp.pack(*jaxcomp.fake_quantize(mlp, PARAMS, X, exclude=["fc2"]))
     assert isinstance(params["model"]["fc1"]["w"], jaxcomp.QuantizedArray)
     np.testing.assert_array_equal(params["model"]["fc2"]["w"], PARAMS["fc2"]["w"])
-    assert "fc2/w is left float: it is excluded" in str(jaxcomp.summary(apply, params, X))
+    assert "fc2/w is left unquantized: it is excluded" in str(jaxcomp.summary(apply, params, X))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -171,20 +171,52 @@ def test_the_inner_optimizer_sees_only_the_model_and_buffers_can_be_donated(rule
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_data_parallel_run_matches_one_device(axis_type):
-    quantized = jaxcomp.fake_quantize(
+    apply, params = jaxcomp.fake_quantize(
         mlp, mlp_params(4, 8, 2), X, activations=jaxcomp.LearnedBits()
     )
-    apply, params = quantized
-    tx = jaxcomp.geta(optax.sgd(0.05), jaxcomp.find_groups(apply, params, X), steps=4, bits=12)
+    groups = jaxcomp.find_groups(apply, params, X)
+    tx = jaxcomp.geta(optax.sgd(0.05), groups, steps=4, bits=12)
 
     def train(params, x, y):
         step = jax.jit(lambda p, s, x, y: regression_step(apply, tx, x, y)(p, s))
-        return history(lambda p, s: step(p, s, x, y), params, tx.init(params), 4)[-1][0]["model"]
+        return history(lambda p, s: step(p, s, x, y), params, tx.init(params), 4)[-1][0]
 
     expected = train(params, X, Y)
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,))):
-        actual = train(jax.device_put(params, jax.P()), *jax.device_put((X, Y), jax.P("data")))
-    assert_close(actual, expected, 1e-2)
+        params = jax.device_put(params, jax.P())
+        x, y = jax.device_put((X, Y), jax.P("data"))
+        actual = train(params, x, y)
+        small, small_params = jaxcomp.pack(*jaxcomp.shrink(apply, actual, groups))
+        output = jax.jit(small)(small_params, x)
+    assert_close(actual["model"], expected["model"], 1e-2)
+    assert_close(output, jax.jit(apply)(expected, X), 1e-2)
+
+
+def test_sharded_weights_train_shrink_and_pack_on_explicit_axes():
+    def apply(params, x):
+        hidden = jax.nn.relu(x @ params["fc1"]["w"])
+        return jnp.dot(hidden, params["fc2"]["w"], out_sharding=jax.P())
+
+    with jax.set_mesh(jax.make_mesh((4,), ("model",))):
+        params = {"fc1": {"w": normal(0, 4, 8)}, "fc2": {"w": normal(1, 8, 2)}}
+        specs = {"fc1": {"w": jax.P(None, "model")}, "fc2": {"w": jax.P("model", None)}}
+        apply, params = jaxcomp.fake_quantize(apply, jax.device_put(params, specs), X)
+        groups = jaxcomp.find_groups(apply, params, X)
+        tx = jaxcomp.geta(optax.sgd(0.01), groups, steps=2, sparsity=0.4)
+        params = history(regression_step(apply, tx, X, Y), params, tx.init(params), 2)[-1][0]
+        assert params["model"]["fc1"]["w"].sharding.spec == specs["fc1"]["w"]
+        assert jaxcomp.pack(apply, params)[1]["model"]["fc1"]["w"].shape == (4, 8)
+        small, small_params = jaxcomp.pack(*jaxcomp.shrink(apply, params, groups))
+        assert small_params["model"]["fc1"]["w"].shape == (4, 5)
+        assert_close(jax.jit(small)(small_params, X), jax.jit(apply)(params, X))
+
+
+def test_a_bad_gradient_that_the_inner_optimizer_skips_poisons_nothing():
+    apply, params = jaxcomp.fake_quantize(mlp, mlp_params(4, 6, 2), X)
+    inner = optax.apply_if_finite(optax.sgd(0.1), 5)
+    tx = jaxcomp.geta(inner, jaxcomp.find_groups(apply, params, X), steps=20)
+    gradients = jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.inf), params)
+    chex.assert_tree_all_finite(jax.jit(tx.update)(gradients, tx.init(params), params))
 
 
 @pytest.mark.parametrize(
