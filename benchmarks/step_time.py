@@ -2,18 +2,19 @@
 
     python -m benchmarks.step_time            # needs the `peers` extra
 
-Steps of all arms are timed in turn in one process. Peak memory is the resident size of a fresh
-process per arm, compilation included.
+Steps of all arms are timed in turn in one process. Memory is the resident size of a fresh process
+per arm, on Linux: its peak over three steps once compiled, and its peak over its whole life.
 """
 
 import argparse
+import ctypes
 import functools
-import resource
 import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,11 @@ STAGES = {
 ARMS = ("float", "weights", "activations")
 
 
+class Arm(NamedTuple):
+    steps: dict[str, Step]  # by stage
+    buffers: float  # MiB of arguments, outputs and temporaries, by the compiler's count
+
+
 def batch() -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     return rng.standard_normal((64, 32, 32, 3), np.float32), rng.integers(0, 10, 64)
@@ -46,7 +52,7 @@ def initial_value(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
     return np.random.default_rng(0).normal(0, deviation, leaf.shape).astype(np.float32)
 
 
-def jax_steps(library: str, arm: str) -> dict[str, Step]:
+def build_jax(library: str, arm: str) -> Arm:
     import jax
     import optax
     from flax.training.train_state import TrainState
@@ -72,32 +78,54 @@ def jax_steps(library: str, arm: str) -> dict[str, Step]:
         )
         tx = jaxcomp.geta(tx, jaxcomp.linen.find_groups(model, variables, x), steps=STEPS)
     state = TrainState.create(apply_fn=model.apply, params=variables["params"], tx=tx)
-    step = jax.jit(training.train_step)
+    rest = variables["batch_stats"], x, y
+    step = jax.jit(training.train_step).lower(state, *rest).compile()
+    memory: Any = step.memory_analysis()
+    buffers = (
+        memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    )
 
     def run(state: TrainState) -> Any:
-        return jax.block_until_ready(step(state, variables["batch_stats"], x, y))
+        return jax.block_until_ready(step(state, *rest))
 
     if not compress:
-        return {"": functools.partial(run, state)}
+        return Arm({"": functools.partial(run, state)}, buffers / 2**20)
     steps: dict[str, Step] = {}
     for stage, count in STAGES.items():
         state = state.replace(opt_state=state.opt_state._replace(count=jax.numpy.int32(count)))
         steps[stage] = functools.partial(run, state)
         state = run(state)[0]
-    return steps
+    return Arm(steps, buffers / 2**20)
 
 
-def steps_of(library: str, arm: str) -> dict[str, Step]:
+def build(library: str, arm: str) -> Arm:
     if library != "pytorch":
-        return jax_steps(library, arm)
+        return build_jax(library, arm)
     from benchmarks import torch_resnet
 
-    return {"": torch_resnet.train_step(arm, *batch())}
+    return Arm({"": torch_resnet.train_step(arm, *batch())}, np.nan)
 
 
-def peak_mib(library: str, arm: str) -> float:
+def print_memory(arm: Arm) -> None:
+    """Prints the step's buffers, and the peak resident size in training and overall, in MiB."""
+
+    def peak() -> float:
+        status = Path("/proc/self/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+    step = [*arm.steps.values()][-1]
+    step()
+    until_now = peak()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)  # Returns what the compiler has freed.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    for _ in range(3):
+        step()
+    print(arm.buffers, peak(), max(peak(), until_now))
+
+
+def memory_of(library: str, arm: str) -> np.ndarray:
     command = [sys.executable, "-m", __spec__.name, "--memory-of", library, arm]
-    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return np.array(subprocess.check_output(command).split(), float)
 
 
 def main() -> None:
@@ -111,28 +139,25 @@ def main() -> None:
     parser.add_argument("--memory-of", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.memory_of:
-        for step in 3 * list(steps_of(*args.memory_of).values())[-1:]:
-            step()
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+        print_memory(build(*args.memory_of))
         return
 
-    # Qwix's float step is jaxcomp's. Memory goes first, as a child inherits its parent's peak.
+    # Qwix's float step is jaxcomp's.
     cases = [(library, arm) for library in ("jaxcomp", *args.peers) for arm in ARMS]
     cases = [case for case in cases if case != ("qwix", "float")]
     with ThreadPoolExecutor(2) as pool:
-        memory = dict(zip(cases, pool.map(lambda case: peak_mib(*case), cases), strict=True))
-    steps = {(*case, stage): step for case in cases for stage, step in steps_of(*case).items()}
+        memory = dict(zip(cases, pool.map(lambda case: memory_of(*case), cases), strict=True))
+    steps = {(*case, stage): step for case in cases for stage, step in build(*case).steps.items()}
     seconds = timing.interleaved(steps, args.rounds)
 
-    print("| library | quantized | stage | ms | over float | peak MiB | over float |")
+    print("| library | quantized | stage | step, ms | buffers | training peak | process peak |")
     print("|---" * 7 + "|")
     for (library, arm, stage), times in seconds.items():
         base = ("pytorch" if library == "pytorch" else "jaxcomp", "float")
-        ratio, peak = np.median(times / seconds[*base, ""]), memory[library, arm]
-        print(
-            f"| {library} | {arm} | {stage} | {1e3 * np.median(times):.0f} | {ratio:.2f} "
-            f"| {peak:.0f} | {peak / memory[base]:.2f} |"
-        )
+        values = 1e3 * np.median(times), *memory[library, arm]
+        ratios = np.median(times / seconds[*base, ""]), *memory[library, arm] / memory[base]
+        cells = [f"{value:.0f} ({ratio:.2f}x)" for value, ratio in zip(values, ratios, strict=True)]
+        print("|", " | ".join([library, arm, stage, *cells]).replace("nan (nanx)", ""), "|")
 
 
 if __name__ == "__main__":

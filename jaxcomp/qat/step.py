@@ -41,16 +41,22 @@ class Engine:
 
     def init(self, params: PyTree) -> GetaState:
         weights, quantizers = self._split(params)
-        slots, size = self._slots(quantizers), len(self.groups) + 1
+        slots = self._slots(quantizers)
         if slots and self.mean_bits is not None and self.mean_bits < slots.low.max():
             raise ValueError(
                 f"mean_bits={self.mean_bits} is under the lowest width, {slots.low.max():.0f}."
             )
+        # One program, where each small operation would otherwise be compiled on its own.
+        state = jax.jit(self._initial_state)(quantizers)
+        return state._replace(inner_state=self.inner.init(weights))
+
+    def _initial_state(self, quantizers: Quantizers) -> GetaState:
+        slots, size = self._slots(quantizers), len(self.groups) + 1
         bits = slots.bits(quantizers) if slots else None
         return GetaState(
             geta_version=jnp.array(STATE_VERSION, jnp.int32),
             count=jnp.zeros((), jnp.int32),
-            inner_state=self.inner.init(weights),
+            inner_state=None,
             quantizer_state=self.quantizer_optimizer.init(_free(quantizers)) if slots else None,
             pruned=jnp.zeros(size, bool),
             fading=jnp.zeros(size, bool),
