@@ -8,7 +8,7 @@ import functools
 import importlib
 import importlib.util
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, get_args
 
 import jax
@@ -93,7 +93,11 @@ def choose(
 
 
 def run(
-    backend: Backend, reference: Callable[..., Any], launch: Callable[..., Any], *operands: Any
+    backend: Backend,
+    reference: Callable[..., Any],
+    launch: Callable[..., Any],
+    *operands: Any,
+    **options: Hashable,
 ) -> Any:
     """Runs one pass of an op.
 
@@ -101,22 +105,28 @@ def run(
         backend: The answer of `choose`.
         reference: A function of the op's `reference` module. Its kernel has the same name in the
             `gpu` or `tpu` module beside it, which is imported only when it is needed, and takes the
-            same operands and `interpret=`.
+            same arguments and `interpret=`.
         launch: Called as `launch(kernel, *operands)`, to run the kernel on each shard.
         *operands: The operands of `reference`.
+        **options: Its static keyword arguments.
     """
     if backend == REFERENCE:
-        return reference(*operands)
-    return _run_kernel(backend, reference, launch, *operands)
+        return reference(*operands, **options)
+    return _run_kernel(backend, reference, launch, tuple(options.items()), *operands)
 
 
 # Under jit the platform is that of the operands, and not that of the default device.
-@jax.jit(static_argnums=(0, 1, 2))
+@jax.jit(static_argnums=(0, 1, 2, 3))
 def _run_kernel(
-    backend: Backend, reference: Callable[..., Any], launch: Callable[..., Any], *operands: Any
+    backend: Backend,
+    reference: Callable[..., Any],
+    launch: Callable[..., Any],
+    options: tuple[tuple[str, Hashable], ...],
+    *operands: Any,
 ) -> Any:
     package = reference.__module__.rpartition(".")[0]
     kernel = getattr(importlib.import_module(f"{package}.{backend.module}"), reference.__name__)
+    kernel, reference = (functools.partial(each, **dict(options)) for each in (kernel, reference))
     if backend.interpret:
         kernel = functools.partial(sharding.as_invariant, functools.partial(kernel, interpret=True))
     launched = functools.partial(launch, kernel)

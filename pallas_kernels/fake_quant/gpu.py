@@ -15,21 +15,12 @@ from jax.experimental.pallas import triton as plt
 
 from pallas_kernels import sharding
 from pallas_kernels.fake_quant import reference
+from pallas_kernels.grids import round_half_even
 
 # Powers of two, as Triton requires.
 BLOCK_SIZE = 4096
 BLOCK_COLUMNS = 64
 WARPS = 8
-
-
-def round_half_even(value: jax.Array) -> jax.Array:
-    """`jnp.rint`, which Triton lacks."""
-    below = jnp.floor(value)
-    # Compare, and do not subtract: `value - below` may fuse with the product that made `value`,
-    # and then it would see an unrounded product and miss the tie.
-    half = below + 0.5
-    odd = jnp.floor(below * 0.5) * 2 != below
-    return jnp.where((value > half) | ((value == half) & odd), below + 1, below)
 
 
 def _keep_nan(inverse_d: jax.Array, x: jax.Array, q_m: jax.Array) -> jax.Array:

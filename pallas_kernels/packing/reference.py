@@ -28,6 +28,9 @@ def _places(bits: int) -> tuple[np.ndarray, np.ndarray]:
 def pack(codes: jax.Array, bits: int) -> jax.Array:
     """Packs [..., n] codes below 2 ** bits into [..., ceil(n * bits / 32)] words."""
     word, shift = _places(bits)
+    if WORD % bits == 0:
+        runs = _runs(codes.astype(jnp.uint32), WORD // bits)
+        return (runs << shift[: WORD // bits]).sum(-1, jnp.uint32)
     runs = _runs(codes.astype(jnp.uint32), WORD)
     words = jnp.zeros((*runs.shape[:-1], bits + 1), jnp.uint32)
     # XLA defines a shift by the whole word as zero, so codes that start a word spill nothing.
@@ -39,7 +42,10 @@ def pack(codes: jax.Array, bits: int) -> jax.Array:
 def unpack(words: jax.Array, bits: int, count: int) -> jax.Array:
     """Returns the first `count` codes of each stream, as uint32."""
     word, shift = _places(bits)
-    runs = _runs(words, bits)
-    spilled = runs[..., np.minimum(word + 1, bits - 1)] << (WORD - shift)
-    codes = ((runs[..., word] >> shift) | spilled) & np.uint32((1 << bits) - 1)
-    return codes.reshape(*words.shape[:-1], -1)[..., :count]
+    if WORD % bits == 0:  # No code spans two words, so nothing is gathered.
+        codes = words[..., None] >> jax.lax.expand_dims(shift[: WORD // bits], range(words.ndim))
+    else:
+        runs = _runs(words, bits)
+        spilled = runs[..., np.minimum(word + 1, bits - 1)] << (WORD - shift)
+        codes = (runs[..., word] >> shift) | spilled
+    return (codes & np.uint32((1 << bits) - 1)).reshape(*words.shape[:-1], -1)[..., :count]

@@ -5,6 +5,7 @@ case leaves the choice of back end automatic, and then looks for the kernels in 
 """
 
 import argparse
+import functools
 import re
 import sys
 
@@ -16,6 +17,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels.fake_quant import fake_quant
+from pallas_kernels.gptq_block import gptq_block
+from pallas_kernels.grids import FP8, INT4, INT8
+from pallas_kernels.packed_matmul import packed_matmul
 
 GPU_DESCRIPTION = """
 gpu_device_info {{
@@ -33,7 +37,6 @@ GPUS = {
     "h100": ("NVIDIA H100", "major: 9 feature_extension: ACCELERATED_FEATURES", 232448, 132),
     "a100": ("NVIDIA A100", "major: 8", 166912, 108),
 }
-KERNELS = ("fake_quant_forward", "fake_quant_backward")
 
 
 def describe(target):
@@ -59,7 +62,7 @@ def mapped(x, *scalars):
     return jax.shard_map(fake_quant, in_specs=in_specs, out_specs=P("x"))(x, *scalars)
 
 
-def cases(devices):
+def fake_quant_cases(devices):
     """Yields a name, a function, a mesh, the shape and dtype of x, and the scalars' shapes."""
     one = Mesh(np.array(devices[:1]), ("x",))
     for dtype in ("float32", "bfloat16"):
@@ -78,38 +81,80 @@ def cases(devices):
     yield "explicit axes", fake_quant, explicit, (1024, 384), "float32", [(384,)] * 3
 
 
-def compile_both_passes(function, mesh, shape, dtype, scalar_shapes):
-    def both(x, cotangent, *scalars):
-        out, pullback = jax.vjp(function, x, *scalars)
-        return out, pullback(cotangent)
+def both_passes(function, x, cotangent, *scalars):
+    out, pullback = jax.vjp(function, x, *scalars)
+    return out, pullback(cotangent)
 
-    spec = P("x") if mesh.size > 1 else P()
-    x = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=NamedSharding(mesh, spec))
-    whole = NamedSharding(mesh, P())
-    scalars = [jax.ShapeDtypeStruct(each, jnp.float32, sharding=whole) for each in scalar_shapes]
+
+def array(mesh, shape, dtype="float32", *spec):
+    sharding = NamedSharding(mesh, P(*spec) if mesh.size > 1 else P())
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
+
+
+def cases(devices):
+    """Yields a name, the kernels to expect, a function and its arguments."""
+    kernels = "fake_quant_forward", "fake_quant_backward"
+    for name, function, mesh, shape, dtype, scalars in fake_quant_cases(devices):
+        x = array(mesh, shape, dtype, "x")
+        arguments = [x, x, *(array(mesh, each) for each in scalars)]
+        yield name, kernels, functools.partial(both_passes, function), arguments
+
+    one = Mesh(np.array(devices[:1]), ("x",))
+    explicit = Mesh(np.array(devices), ("x",), axis_types=(AxisType.Explicit,))
+    for mesh, columns, outputs, grid in [
+        (one, 64, 4096, INT4),
+        (one, 128, 300, FP8),
+        (one, 27, 5, INT8),
+        (explicit, 64, 1024, INT4),
+    ]:
+        tile = array(mesh, (columns, outputs), "float32", None, "x")
+        arguments = [tile, tile, array(mesh, (columns, columns)), tile, tile]
+        yield str(grid), ["gptq_block"], functools.partial(gptq_block, grid=grid), arguments
+
+    for mesh, shape, dtype, outputs, groups, grid, asymmetric in [
+        (one, (1, 8192), "bfloat16", 28672, 64, INT4, False),
+        (one, (2048, 4096), "bfloat16", 4096, 32, INT4, True),
+        (one, (300, 576), "float32", 1536, 9, INT4, False),
+        (one, (3, 1536), "float32", 70, 1, INT8, False),
+        (one, (2, 33, 960), "bfloat16", 320, 15, INT8, True),
+        (explicit, (64, 1024), "bfloat16", 2048, 8, INT4, False),
+    ]:
+        words = array(mesh, (outputs, shape[-1] * grid.bits // 32), "uint32", "x")
+        per_group = [array(mesh, (outputs, groups), each, "x") for each in (dtype, "int8")]
+        arguments = [array(mesh, shape, dtype), words, *per_group[: 1 + asymmetric]]
+        yield str(grid), ["packed_matmul"], functools.partial(packed_matmul, grid=grid), arguments
+
+
+def compile_for_its_mesh(function, arguments):
+    mesh = arguments[0].sharding.mesh
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         platform = "tpu" if mesh.devices.flat[0].platform == "tpu" else "cuda"
-        return jax.jit(both).trace(x, x, *scalars).lower(lowering_platforms=(platform,)).compile()
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).compile()
 
 
-def faults(compiled):
+def faults(compiled, kernels, arguments):
     text = compiled.as_text()
     calls = re.findall(r'.*custom_call_target="(?:tpu_custom_call|[^"]*triton[^"]*)".*', text)
-    for kernel in KERNELS:
+    for kernel in kernels:
         if not any(kernel in call for call in calls):
             yield f"the program does not call {kernel}"
     for unwanted in ("all-gather", "conditional("):
         if unwanted in text:
             yield f"the program contains {unwanted!r}"
+    if "packed_matmul" in kernels and arguments[0].shape[0] == 1:
+        temporaries = compiled.memory_analysis().temp_size_in_bytes
+        if temporaries > arguments[1].size:
+            yield f"its {temporaries} bytes of temporaries exceed a quarter of the packed weight"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=[*GPUS, "v5e"])
     target = parser.parse_args().target
-    for name, function, mesh, shape, dtype, scalar_shapes in cases(describe(target)):
-        print(f"{target}, JAX {jax.__version__}: {name}, {dtype}{list(shape)}", flush=True)
-        if found := list(faults(compile_both_passes(function, mesh, shape, dtype, scalar_shapes))):
+    for name, kernels, function, arguments in cases(describe(target)):
+        first = f"{arguments[0].dtype}{list(arguments[0].shape)}"
+        print(f"{target}, JAX {jax.__version__}: {kernels[0]}, {name}, {first}", flush=True)
+        if found := list(faults(compile_for_its_mesh(function, arguments), kernels, arguments)):
             sys.exit(f"FAILED: {'; '.join(found)}")
     print(f"{target}: all kernels compiled")
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.fake_quant import fake_quant, gpu, reference, tpu
+from pallas_kernels.fake_quant import fake_quant, reference, tpu
+from pallas_kernels.grids import round_half_even
 
 KERNELS = ["gpu_interpret", "tpu_interpret"]
 EVERY = ["reference", *KERNELS]
@@ -128,7 +129,7 @@ def test_rounding_for_triton_is_rint():
     centres = np.float32([0, 0.5, 1.5, 2.5, 2**22 + 0.5, 2**23, 2**23 + 1, 2**24, 1e30, np.inf])
     values = np.concatenate([centres, np.nextafter(centres, 0), np.nextafter(centres, np.inf)])
     values = np.concatenate([values, -values, np.float32([np.nan])])
-    np.testing.assert_array_equal(jax.jit(gpu.round_half_even)(values), np.rint(values))
+    np.testing.assert_array_equal(jax.jit(round_half_even)(values), np.rint(values))
 
 
 @pytest.mark.parametrize("implementation", EVERY)
