@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxcomp import linen, nnx
+    from jaxcomp import linen, llm, nnx
     from jaxcomp.checkpoint.export import export
     from jaxcomp.checkpoint.store import load, save
     from jaxcomp.graph.groups import Groups, find_groups
     from jaxcomp.graph.shrink import shrink
     from jaxcomp.numerics.learned_bits import LearnedBits
     from jaxcomp.numerics.quantized_array import QuantizedArray
+    from jaxcomp.ptq.quantize import quantize
     from jaxcomp.qat.quantizers import fake_quantize, pack
     from jaxcomp.qat.state import progress
     from jaxcomp.qat.transforms import geta, prune
@@ -25,11 +26,13 @@ __all__ = [
     "find_groups",
     "geta",
     "linen",
+    "llm",
     "load",
     "nnx",
     "pack",
     "progress",
     "prune",
+    "quantize",
     "save",
     "shrink",
     "summary",
@@ -48,6 +51,7 @@ _HOMES = {
     "pack": "qat.quantizers",
     "progress": "qat.state",
     "prune": "qat.transforms",
+    "quantize": "ptq.quantize",
     "save": "checkpoint.store",
     "shrink": "graph.shrink",
     "summary": "report.summary",

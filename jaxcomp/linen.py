@@ -18,7 +18,17 @@ from jaxcomp.graph.model import Compressed, has_quantizers
 from jaxcomp.graph.trace import Apply
 from jaxcomp.report.summary import Summary
 
-__all__ = ["export", "fake_quantize", "find_groups", "load", "pack", "save", "shrink", "summary"]
+__all__ = [
+    "export",
+    "fake_quantize",
+    "find_groups",
+    "load",
+    "pack",
+    "quantize",
+    "save",
+    "shrink",
+    "summary",
+]
 
 Variables = Mapping[str, Any]
 Kwargs = Mapping[str, Any] | None
@@ -111,6 +121,19 @@ def shrink(
 def pack(module: Module, variables: Variables) -> tuple[CompressedModule, dict[str, Any]]:
     """See `jaxcomp.pack`."""
     return _wrap(*jaxcomp.pack(_function(module), _to_tree(variables)))
+
+
+def quantize(
+    module: Module,
+    variables: Variables,
+    batches: Iterable[tuple[Any, ...]],
+    *,
+    kwargs: Kwargs = None,
+    **options: Any,
+) -> tuple[CompressedModule, dict[str, Any]]:
+    """See `jaxcomp.quantize`."""
+    options |= _tracing(variables, kwargs)
+    return _wrap(*jaxcomp.quantize(_function(module), _to_tree(variables), batches, **options))
 
 
 def summary(module: Module, variables: Variables, *inputs: Any, kwargs: Kwargs = None) -> Summary:

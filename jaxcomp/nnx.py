@@ -19,7 +19,17 @@ from jaxcomp.graph.model import Compressed
 from jaxcomp.graph.trace import Apply
 from jaxcomp.report.summary import Summary
 
-__all__ = ["export", "fake_quantize", "find_groups", "load", "pack", "save", "shrink", "summary"]
+__all__ = [
+    "export",
+    "fake_quantize",
+    "find_groups",
+    "load",
+    "pack",
+    "quantize",
+    "save",
+    "shrink",
+    "summary",
+]
 
 Kwargs = Mapping[str, Any] | None
 
@@ -108,7 +118,7 @@ def _is_variable(node: Any) -> bool:
 
 
 def _wrap(module: nnx.Module, apply: Apply, params: Any) -> Any:
-    if not isinstance(apply, Compressed) or not (apply.quantized or apply.kept):
+    if not isinstance(apply, Compressed) or not apply.is_needed_for(params):
         return _with_leaves(_inner(module), params)
     leaves, quantizers = apply.split(params)
     return CompressedModule(_with_leaves(_inner(module), leaves), quantizers, apply)
@@ -143,6 +153,13 @@ def shrink(module: nnx.Module, groups: Groups) -> nnx.Module:
 def pack(module: nnx.Module) -> CompressedModule:
     """See `jaxcomp.pack`."""
     return _wrap(module, *jaxcomp.pack(*_pair(module)))
+
+
+def quantize(
+    module: nnx.Module, batches: Iterable[tuple[Any, ...]], **options: Any
+) -> CompressedModule:
+    """See `jaxcomp.quantize`. Put the module in the mode in which it will be used."""
+    return _wrap(module, *jaxcomp.quantize(*_pair(module), batches, **options))
 
 
 def summary(module: nnx.Module, *inputs: Any, kwargs: Kwargs = None) -> Summary:

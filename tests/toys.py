@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 from jaxcomp.graph import paths
@@ -76,6 +77,10 @@ def assert_close(actual, expected, tolerance=1e-4):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(), equal_nan=False)
+
+
+def mean_square(array):
+    return pytest.approx(float(np.mean(array**2)), 1e-3)
 
 
 class LinenNet(nn.Module):

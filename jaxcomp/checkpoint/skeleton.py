@@ -15,7 +15,9 @@ from jax.experimental import multihost_utils
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.inputs import is_array
+from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels.grids import Grid
 
 
 class Encoder:
@@ -34,8 +36,18 @@ class Encoder:
 
     def encode(self, node: Any) -> list[Any]:
         if isinstance(node, QuantizedArray):
-            parts = self.encode(node.words), self.encode(node.scale)
-            return ["packed", *parts, node.bits, list(node.shape), node.dtype.name]
+            parts = node.words, node.scale, node.zero, node._inputs, node._grid
+            return [
+                "packed",
+                [*node.shape],
+                node.dtype.name,
+                [*node.rows],
+                *map(self.encode, parts),
+            ]
+        if isinstance(node, InputRounding):
+            return ["rounding", *map(self.encode, (node.smoothing, node.scale, node.grid))]
+        if isinstance(node, Grid):
+            return ["grid", node.bits, node.floating]
         if is_array(node) or isinstance(node, np.generic):
             return self._array(node)
         if node is None or isinstance(node, bool | int | float | str):
@@ -75,8 +87,14 @@ def decode(skeleton: list[Any], arrays: Mapping[str, np.ndarray]) -> Any:
 
     def build(node: list[Any]) -> Any:
         match node:
-            case ["packed", words, scale, bits, shape, dtype]:
-                return QuantizedArray(build(words), build(scale), bits, (*shape,), jnp.dtype(dtype))
+            case ["packed", shape, dtype, rows, *parts]:
+                words, scale, zero, inputs, grid = map(build, parts)
+                settings = (*shape,), jnp.dtype(dtype), (*rows,)
+                return QuantizedArray(words, scale, zero, inputs, *settings, grid)
+            case ["rounding", *parts]:
+                return InputRounding(*map(build, parts))
+            case ["grid", bits, floating]:
+                return Grid(bits, floating)
             case ["array", dtype, shape] if 0 in shape:
                 return jnp.zeros(shape, dtype)
             case ["array", dtype, shape]:

@@ -108,4 +108,4 @@ def load(
         and (how := identity.difference(settings.identity, model, params))
     ):
         raise ValueError(f"The checkpoint {folder} is for another model than the one given: {how}")
-    return model if model.quantized or model.kept else original_apply, params
+    return model if model.is_needed_for(params) else original_apply, params

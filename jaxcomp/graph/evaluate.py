@@ -18,11 +18,16 @@ NodeHook = Callable[[Callable[[list[Any]], list[Any]], list[Any]], list[Any]]
 Hooks = Mapping[Node, NodeHook]
 
 
-def on_operand(position: int, change: Callable[[jax.Array], jax.Array]) -> NodeHook:
-    """Returns a hook that passes one operand through a function."""
-    return lambda run, operands: run(
-        [change(operand) if i == position else operand for i, operand in enumerate(operands)]
-    )
+def on_operand(
+    position: int, change: Callable[[jax.Array], jax.Array], then: NodeHook | None = None
+) -> NodeHook:
+    """Returns a hook that passes one operand through a function, before any other hook."""
+
+    def hook(run: Callable[[list[Any]], list[Any]], operands: list[Any]) -> list[Any]:
+        changed = [change(each) if i == position else each for i, each in enumerate(operands)]
+        return then(run, changed) if then else run(changed)
+
+    return hook
 
 
 def evaluate(graph: Graph, arguments: Sequence[Any], kept: Kept, hooks: Hooks, remat: bool) -> Any:
@@ -33,6 +38,13 @@ def evaluate(graph: Graph, arguments: Sequence[Any], kept: Kept, hooks: Hooks, r
     inputs = [*graph.leaves.values(), *graph.inputs]
     outputs = _Evaluator(kept, hooks, remat).run(graph.nodes, inputs, graph.outputs, *arguments)
     return jax.tree.unflatten(jax.tree.structure(graph.output_shapes), outputs)
+
+
+def run_nodes(
+    nodes: list[Node], inputs: list[Value], outputs: list[Value], arguments: list[Any], hooks: Hooks
+) -> list[Any]:
+    """Returns the outputs of a part of a graph, given arrays for its inputs."""
+    return _Evaluator({}, hooks, remat=True).run(nodes, inputs, outputs, *arguments)
 
 
 def take(array: Any, kept: Mapping[int, np.ndarray]) -> Any:
@@ -75,7 +87,7 @@ class _Evaluator:
             return operands
         if node.body is not None and self._is_changed(node):
             return self._call(node, operands)
-        run = functools.partial(compat.bind, node.eqn, **self._resized(node))
+        run: Any = functools.partial(compat.bind, node.eqn, **self._resized(node))
         return self._hooks[node](run, operands) if node in self._hooks else run(operands)
 
     def _is_changed(self, call: Node) -> bool:

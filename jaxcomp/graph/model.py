@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph import channels, paths
+from jaxcomp.graph import channels, packed, paths
 from jaxcomp.graph.evaluate import Kept, evaluate, on_operand
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers import Layer, find_layers
@@ -91,10 +91,16 @@ class Compressed:
             for layer, roles in self.split(params)[1].items()
             if "x" in roles
         }
-        return self.run(self.dense(params), Inputs(args, kwargs), hooks)
+        arrays = paths.packed(self.split(params)[0])
+        direct = {name: array for name, array in arrays.items() if array.rows or array._inputs}
+        return self.run(self.dense(params), Inputs(args, kwargs), hooks, direct=direct)
 
     def __repr__(self) -> str:
         return f"<jaxcomp's compressed form of {self.original!r}>"
+
+    def is_needed_for(self, params: PyTree) -> bool:
+        """Whether the original function would not do in this one's place."""
+        return bool(self.quantized or self.kept or paths.packed(params))
 
     def split(self, params: PyTree) -> tuple[PyTree, Quantizers]:
         if not self.quantized:
@@ -121,10 +127,18 @@ class Compressed:
         return paths.replace(weights, dense)
 
     def run(
-        self, dense: PyTree, inputs: Inputs, hooks: Mapping[str, Hook], remat: bool = True
+        self,
+        dense: PyTree,
+        inputs: Inputs,
+        hooks: Mapping[str, Hook],
+        remat: bool = True,
+        direct: Mapping[str, QuantizedArray] | None = None,
     ) -> Any:
-        """Calls the model on dense weights, and passes some layers' inputs through hooks."""
-        if not self.kept and not hooks:
+        """Calls the model on dense weights, and passes some layers' inputs through hooks.
+
+        Layers whose weight is also in `direct` use that, packed as it is, where they can.
+        """
+        if not self.kept and not hooks and not direct:
             return self.original(dense, *inputs.args, **inputs.kwargs)
         # A jaxpr fixes the batch size and the mode, so each call traces again. Under jit that
         # happens once.
@@ -135,8 +149,9 @@ class Compressed:
         else:
             graph = trace(self.original, dense, inputs)
             layers, _ = find_layers(graph, self.state)
-        sites = {
-            use.node: on_operand(1 - use.weight, hooks[name])
+        sites = packed.hooks(graph, direct, self.implementation) if direct else {}
+        sites |= {
+            use.node: on_operand(1 - use.weight, hooks[name], sites.get(use.node))
             for name in hooks.keys() & layers.keys()
             for use in layers[name].uses
         }
@@ -170,8 +185,7 @@ class Compressed:
 
     def full_size(self, name: str, leaf: Any) -> Any:
         """Returns a leaf, or its abstract value before it was shrunk or packed."""
-        packed = isinstance(leaf, QuantizedArray)
-        if not packed and name not in self.kept:
+        if not isinstance(leaf, QuantizedArray) and name not in self.kept:
             return leaf
         shape = list(leaf.shape)
         for axis, mask in self.kept.get(name, {}).items():

@@ -34,6 +34,11 @@ def flatten(tree: PyTree) -> dict[str, Any]:
     return leaves
 
 
+def packed(tree: PyTree) -> dict[str, QuantizedArray]:
+    """Returns the packed leaves by name."""
+    return {name: leaf for name, leaf in flatten(tree).items() if _is_packed(leaf)}
+
+
 def replace(tree: PyTree, leaves: Mapping[str, Any]) -> PyTree:
     """Returns `tree` with the named leaves replaced."""
     return jax.tree.map_with_path(
@@ -56,7 +61,9 @@ def masked(tree: PyTree, mask: Any) -> frozenset[str]:
     return frozenset(name for name, flag in flatten(flags).items() if flag)
 
 
-def matching(patterns: str | Iterable[str], names: Collection[str]) -> set[str]:
+def matching(
+    patterns: str | Iterable[str], names: Collection[str], separator: str = "/"
+) -> set[str]:
     """Returns the names that hold a pattern as whole parts: "fc1" matches "a/fc1/w", not "fc10/w".
 
     Raises:
@@ -64,7 +71,8 @@ def matching(patterns: str | Iterable[str], names: Collection[str]) -> set[str]:
     """
     matches: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        found = {name for name in names if fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*")}
+        glob = separator.join(["*", pattern, "*"])
+        found = {name for name in names if fnmatch.fnmatchcase(separator + name + separator, glob)}
         if not found:
             near = difflib.get_close_matches(pattern, names, n=5, cutoff=0)
             raise ValueError(f"The pattern {pattern!r} matches no layer. The nearest are {near}.")

@@ -15,7 +15,6 @@ from jaxcomp.graph.groups import Groups, check_leaves, sum_by_group
 from jaxcomp.graph.model import Compressed, as_compressed
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
-from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels.sharding import replicated
 
 
@@ -37,7 +36,7 @@ def shrink(apply: Apply, params: PyTree, groups: Groups) -> tuple[Apply, PyTree]
     model = dataclasses.replace(model, state=model.state | groups._state, example=groups._example)
     weights, quantizers = model.split(params)
     leaves = paths.flatten(weights)
-    if any(isinstance(leaf, QuantizedArray) for leaf in leaves.values()):
+    if paths.packed(weights):
         raise ValueError("This model is packed. Call shrink first, and then pack.")
     check_leaves(groups, leaves, groups._cut)
 

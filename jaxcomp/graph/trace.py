@@ -62,8 +62,7 @@ class Graph:
     output_shapes: paths.PyTree
 
     def operations(self) -> Iterator[Node]:
-        for node in self.nodes:
-            yield from node.operations()
+        return operations(self.nodes)
 
     def state_outputs(self, state: frozenset[str]) -> dict[int, str]:
         """Maps positions in `outputs` to the state leaves that they update.
@@ -87,6 +86,12 @@ class Graph:
         return updates
 
 
+def operations(nodes: list[Node]) -> Iterator[Node]:
+    """Yields all that some nodes run, with calls opened."""
+    for node in nodes:
+        yield from node.operations()
+
+
 def trace(apply: Apply, params: paths.PyTree, inputs: Inputs) -> Graph:
     """Traces `apply`. Parameters and inputs may be abstract."""
 
@@ -95,38 +100,39 @@ def trace(apply: Apply, params: paths.PyTree, inputs: Inputs) -> Graph:
         return apply(params, *traced.args, **traced.kwargs)
 
     closed, output_shapes = jax.make_jaxpr(call, return_shape=True)(params, inputs.arrays())
-    arguments = [_value(var) for var in compat.open_jaxpr(closed)[0].invars]
+    arguments = [value_of(var) for var in compat.open_jaxpr(closed)[0].invars]
     leaves = dict(zip(paths.flatten(params), arguments, strict=False))
-    nodes, outputs = _expand(closed, arguments, in_custom_rule=False)
+    nodes, outputs = expand(closed, arguments, in_custom_rule=False)
     return Graph(leaves, arguments[len(leaves) :], nodes, outputs, output_shapes)
 
 
-def _value(var: Any, constant: Any = None) -> Value:
+def value_of(var: Any, constant: Any = None) -> Value:
     return Value(getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", None), constant)
 
 
-def _expand(
+def expand(
     closed: Any, arguments: list[Value], in_custom_rule: bool
 ) -> tuple[list[Node], list[Value]]:
+    """Returns the nodes of a jaxpr that is called on `arguments`, and its results."""
     jaxpr, constants = compat.open_jaxpr(closed)
     scope = dict(zip(jaxpr.invars, arguments, strict=True))
-    scope |= {var: _value(var, c) for var, c in zip(jaxpr.constvars, constants, strict=True)}
+    scope |= {var: value_of(var, c) for var, c in zip(jaxpr.constvars, constants, strict=True)}
 
     def read(var: Any) -> Value:
         if not isinstance(var, core.Literal):
             return scope[var]
-        value = _value(var, var.val)
+        value = value_of(var, var.val)
         if not value.shape and isinstance(value.dtype, np.dtype) and value.dtype.kind != "c":
             value.scalar = float(np.asarray(var.val))
         return value
 
     nodes = []
     for eqn in jaxpr.eqns:
-        inputs, outputs = [read(var) for var in eqn.invars], [_value(var) for var in eqn.outvars]
+        inputs, outputs = [read(var) for var in eqn.invars], [value_of(var) for var in eqn.outvars]
         node = Node(eqn, inputs, outputs, in_custom_rule=in_custom_rule)
         if (called := compat.called_jaxpr(eqn)) is not None:
             custom = in_custom_rule or node.primitive in compat.CUSTOM_RULES
-            body, results = _expand(called, inputs, custom)
+            body, results = expand(called, inputs, custom)
             returns = zip(results, outputs, strict=True)
             node.body = body + [Node(None, [result], [output]) for result, output in returns]
         scope.update(zip(eqn.outvars, outputs, strict=True))

@@ -1,59 +1,100 @@
-"""Weights stored as integer codes at their true width."""
+"""Weights stored as codes at their true width."""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import packing
+from jaxcomp.numerics.input_rounding import InputRounding
+from pallas_kernels.grids import Grid
+from pallas_kernels.packed_matmul import reference
 
-_pack = jax.jit(packing.pack, static_argnames="bits")
+_to_words = jax.jit(reference.to_words, static_argnames="grid")
+
+
+def _order(rank: int, rows: Sequence[int]) -> list[int]:
+    return [*rows, *(axis for axis in range(rank) if axis not in rows)]
+
+
+def as_rows(array: jax.Array, rows: Sequence[int]) -> jax.Array:
+    """Moves the axes `rows` to the front, and flattens the others into one."""
+    moved = array.transpose(_order(array.ndim, rows))
+    return moved.reshape(*moved.shape[: len(rows)], -1)
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["words", "scale"],
-    meta_fields=["bits", "shape", "dtype"],
+    data_fields=["words", "scale", "zero", "_inputs"],
+    meta_fields=["shape", "dtype", "rows", "_grid"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class QuantizedArray:
-    """An array that equals `codes() * scale`, with each code held in `bits` bits.
+    """A weight held as codes of `bits` bits. Each stands for `(code - zero) * scale`.
+
+    The axes `rows` index rows, and the other axes, flattened, run along a row. Each row is cut into
+    equal groups that share a scale.
 
     Attributes:
-      words: the codes plus 2 ** (bits - 1), in row-major order, as one stream of uint32 words.
-      scale: the float32 step, which broadcasts to `shape`.
-      bits: the width of one code.
+      words: [*rows, words], the codes of each row as a stream of bits in uint32 words.
+      scale: [*rows, groups], with size 1 on the axes whose rows share it.
+      zero: the zero points, as int8 in the shape of `scale`, or None for 0.
       shape: the shape of the array that this stands for.
       dtype: its dtype.
+      rows: axes of `shape`: those of a stack of layers, if any, and then the outputs.
     """
 
     words: jax.Array
     scale: jax.Array
-    bits: int
+    zero: jax.Array | None
+    _inputs: InputRounding | None
     shape: tuple[int, ...]
     dtype: np.dtype
+    rows: tuple[int, ...]
+    _grid: Grid
 
     @classmethod
     def _from_codes(cls, codes: jax.Array, scale: jax.Array, dtype: Any) -> Self:
-        """Packs concrete, signed codes into the fewest bits that hold them."""
-        bits = max(int(codes.max()), -1 - int(codes.min()), 0).bit_length() + 1
-        words = _pack(codes.astype(jnp.int32).ravel() + (1 << (bits - 1)), bits=bits)
-        return cls(words, scale, bits, codes.shape, np.dtype(dtype))
+        """Packs concrete integers into the fewest bits that hold them. `scale` broadcasts."""
+        grid = Grid(max(int(codes.max()), -1 - int(codes.min()), 0).bit_length() + 1)
+        scale = jax.lax.broadcast_to_rank(scale, codes.ndim)
+        rows = tuple(axis for axis, size in enumerate(scale.shape) if size > 1)
+        if not rows and codes.ndim == 2 and len(codes) * grid.bits % 32 == 0:
+            rows = (1,)  # It costs no padding, and suits the kernels.
+        words = _to_words(as_rows(codes, rows), grid)
+        return cls(
+            words, as_rows(scale, rows), None, None, codes.shape, np.dtype(dtype), rows, grid
+        )
+
+    @property
+    def bits(self) -> int:
+        """The width of one code."""
+        return self._grid.bits
 
     @property
     def nbytes(self) -> int:
-        """The bytes that the codes and the scale take, in memory and on disk."""
-        return 4 * (self.words.size + self.scale.size)
+        """The bytes that all its arrays take, in memory and on disk."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     def codes(self) -> jax.Array:
-        """Returns the signed codes as int32."""
-        unsigned = packing.unpack(self.words, self.bits, math.prod(self.shape))
-        return (unsigned.astype(jnp.int32) - (1 << (self.bits - 1))).reshape(self.shape)
+        """Returns the signed codes in `shape`, as int32 or float8_e4m3fn."""
+        return self._from_rows(self._row_codes())
 
     def dequantize(self) -> jax.Array:
-        """Returns the dense array."""
-        return (self.codes().astype(jnp.float32) * self.scale).astype(self.dtype)
+        """Returns the dense array, with any smoothing undone."""
+        values = reference.to_values(self._row_codes(), self.scale, self.zero)
+        if self._inputs is not None and (smoothing := self._inputs.smoothing) is not None:
+            values /= jnp.expand_dims(smoothing, range(smoothing.ndim - 1, values.ndim - 1))
+        return self._from_rows(values.astype(self.dtype))
+
+    def _row_codes(self) -> jax.Array:
+        length = math.prod(size for axis, size in enumerate(self.shape) if axis not in self.rows)
+        return reference.to_codes(self.words, self._grid, length)
+
+    def _from_rows(self, matrix: jax.Array) -> jax.Array:
+        order = _order(len(self.shape), self.rows)
+        return matrix.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))

@@ -60,7 +60,7 @@ def fake_quantize(
         raise ValueError("per_channel is for weights. A layer's input has one range.")
     backend.check_name(implementation)
     model = as_compressed("fake_quantize", apply, params, state)
-    if model.quantized:
+    if model.quantized or paths.packed(params):
         raise ValueError("This model is already quantized.")
 
     example = Inputs.example("fake_quantize", inputs, kwargs)

@@ -15,7 +15,6 @@ from jaxcomp.graph.model import Quantizers, has_quantizers, read_quantizers
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.numerics import learned_bits
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
-from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.qat import fisher, published
 from jaxcomp.qat.schedule import Moment, Schedule
 from jaxcomp.qat.selection import Selector, mac_share
@@ -123,7 +122,7 @@ class Engine:
         weights = params["model"] if self._is_nested(params) else params
         quantizers = read_quantizers(params["quant"]) if has_quantizers(params) else {}
         leaves = paths.flatten(weights)
-        if any(isinstance(leaf, QuantizedArray) for leaf in leaves.values()):
+        if paths.packed(weights):
             raise ValueError("A packed model cannot be trained. Train first, and then pack.")
         check_leaves(self.groups, leaves, self.groups._zeroed)
         if self.ranges and not quantizers:

@@ -88,8 +88,11 @@ def summary(
     analysis, leaves = model.analyse(weights, example), paths.flatten(weights)
 
     def bits(name: str, role: str, value: Any) -> int:
-        if role == "w" and isinstance(leaves[name], QuantizedArray):
-            return leaves[name].bits
+        if isinstance(leaf := leaves[name], QuantizedArray):
+            if role == "w":
+                return leaf.bits
+            if leaf._inputs and leaf._inputs.grid:
+                return leaf._inputs.grid.bits
         if scalars := quantizers.get(name, {}).get(role):
             signed = role == "w" or name not in model.unsigned
             return int(learned_bits.width(scalars["bits"], signed))
@@ -119,10 +122,13 @@ def summary(
         original_macs += full_macs
         original_bops += full_macs * 64 * weight.dtype.itemsize * data.dtype.itemsize
 
+    left_float = (
+        {**model.unquantized, **analysis.not_layers} if model.quantized else model.unquantized
+    )
     return Summary(
         layers=tuple(rows),
         left_whole=build_groups(analysis, model.state, example).left_whole,
-        left_float={**model.unquantized, **analysis.not_layers} if model.quantized else {},
+        left_float=left_float,
         macs=sum(row.macs for row in rows),
         bops=sum(row.bops for row in rows),
         bytes=_bytes(params),

@@ -1,0 +1,93 @@
+"""Makes a graph multiply by its packed weights as they are, and round the inputs that go with them.
+
+The graph still expands each weight, but under jit what no layer reads is never computed.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.graph import trace
+from jaxcomp.graph.evaluate import NodeHook, run_nodes
+from jaxcomp.graph.loops import Loop
+from jaxcomp.graph.products import Product
+from jaxcomp.graph.trace import Graph, Node
+from jaxcomp.graph.weights import find_weights
+from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels.packed_matmul import packed_matmul
+
+Run = Callable[[list[Any]], list[Any]]
+
+
+def hooks(
+    graph: Graph, packed: Mapping[str, QuantizedArray], implementation: Any
+) -> dict[Node, NodeHook]:
+    """Returns a hook for each product with a packed weight, or for the scan that holds it."""
+    weights = find_weights(graph)
+
+    def within(nodes: list[Node], counters: dict[Loop, jax.Array]) -> dict[Node, NodeHook]:
+        found: dict[Node, NodeHook] = {}
+        for node in trace.operations(nodes):
+            if node in weights.loops:
+                found[node] = functools.partial(scan, weights.loops[node], counters)
+            elif (product := weights.products.get(node)) and product.view.leaf in packed:
+                array, index = packed[product.view.leaf], product.index(counters)
+                found[node] = functools.partial(_multiply, product, array, index, implementation)
+        return found
+
+    def scan(loop: Loop, counters: dict[Loop, jax.Array], _: Run, operands: list[Any]) -> list[Any]:
+        constants, carry, sliced = loop.split(operands)
+
+        def step(carry: list[Any], now: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
+            inner = within(loop.nodes, counters | {loop: now[0]})
+            arguments = [*constants, *carry, *now[1]]
+            results = run_nodes(loop.nodes, loop.inputs, loop.outputs, arguments, inner)
+            return results[: len(carry)], results[len(carry) :]
+
+        steps = jnp.arange(loop.length), sliced
+        unroll = loop.node.params["unroll"]
+        carry, stacked = jax.lax.scan(step, carry, steps, reverse=loop.reverse, unroll=unroll)
+        return [*carry, *stacked]
+
+    return within(graph.nodes, {})
+
+
+def _multiply(
+    product: Product,
+    array: QuantizedArray,
+    index: tuple[Any, ...],
+    implementation: Any,
+    run: Run,
+    operands: list[Any],
+) -> list[Any]:
+    x, weight = operands[1 - product.position], operands[product.position]
+    rounding = jax.tree.map(lambda leaf: leaf[index], array._inputs)
+    if rounding is not None:
+        x = product.map_tokens(rounding, x)
+    if not product.is_plain or product.rows != array.rows or x.dtype != weight.dtype:
+        if rounding is not None and rounding.smoothing is not None:
+            # The expanded weight has its smoothing undone.
+            x = product.map_tokens(lambda t: (t * rounding.smoothing).astype(t.dtype), x)
+        return run([x if i == 1 - product.position else each for i, each in enumerate(operands)])
+
+    def matrix(leaf: jax.Array) -> jax.Array:
+        shared = tuple(i if size > 1 else 0 for i, size in zip(index, leaf.shape, strict=False))
+        return leaf[shared].reshape(-1, leaf.shape[-1])
+
+    summed = product.input_axes(product.summed)
+    tokens = jnp.moveaxis(x, summed, range(-len(summed), 0))
+    lead = tokens.shape[: x.ndim - len(summed)]
+    result = packed_matmul(
+        tokens.reshape(*lead, -1),
+        *jax.tree.map(matrix, (array.words, array.scale, array.zero)),
+        grid=array._grid,
+        precision=product.node.params["precision"],
+        implementation=implementation,
+    ).reshape(*lead, *(weight.shape[axis] for axis in product.outputs))
+    own = len(lead) + np.argsort(product.outputs)
+    order = (*range(len(lead)), *own) if product.position == 1 else (*own, *range(len(lead)))
+    return [result.transpose(order).astype(product.node.outputs[0].dtype)]

@@ -1,0 +1,1 @@
+"""Quantization after training: RTN, GPTQ and SmoothQuant."""

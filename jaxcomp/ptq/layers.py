@@ -1,0 +1,191 @@
+"""Quantizes the layers that read one tensor, and falls back where the statistics cannot serve."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.graph.products import Product
+from jaxcomp.numerics import schemes
+from jaxcomp.numerics.input_rounding import InputRounding
+from jaxcomp.numerics.quantized_array import QuantizedArray, as_rows
+from jaxcomp.ptq import smoothing, solver, statistics
+from jaxcomp.ptq.recipe import Recipe
+from jaxcomp.ptq.solver import Curvature
+from jaxcomp.ptq.statistics import Statistics
+
+# With fewer tokens than inputs the Hessian is singular, and light damping would fit their noise.
+_SCARCE_DAMPING = 0.1
+
+
+class LayerReport(NamedTuple):
+    """How one matrix fared.
+
+    Attributes:
+      name: its leaf, with its position in brackets if the leaf is a stack.
+      method: "gptq" or "rtn".
+      error: the mean squared error that rounding adds to an output, on the calibration tokens. With
+        correction it is measured from the corrected weight. None without calibration.
+      rtn_error: the same for plain rounding to nearest.
+      note: what was done other than asked, if anything.
+    """
+
+    name: str
+    method: str
+    error: float | None
+    rtn_error: float | None
+    note: str | None
+
+
+class Layer(NamedTuple):
+    """A quantized layer: the words, scales and zero points of each matrix of its stack."""
+
+    matrices: list[tuple[jax.Array, jax.Array, jax.Array | None]]
+    rounding: InputRounding | None
+    reports: list[LayerReport]
+
+
+def label(leaf: str, index: Sequence[int]) -> str:
+    return f"{leaf}{list(index)}" if index else leaf
+
+
+@jax.jit(static_argnums=(0, 1))
+def matrices_of(
+    rows: tuple[int, ...], shape: tuple[int, ...], leaf: jax.Array, index: tuple[int, ...]
+) -> list[jax.Array]:
+    """Returns the stack of matrices that one layer of a leaf holds."""
+    return list(as_rows(leaf, rows)[index].reshape(shape))
+
+
+def quantize_readers(
+    recipe: Recipe,
+    layers: Mapping[tuple[str, tuple[int, ...]], list[jax.Array]],
+    seen: Statistics | None,
+    plain: bool,
+) -> list[tuple[Layer, list[jax.Array]]]:
+    """Returns each layer, and the dense matrices that now stand in for its own.
+
+    Args:
+      recipe: the settings.
+      layers: the stack of matrices of each leaf and position.
+      seen: the statistics of the tensor that they read, if there are any.
+      plain: whether they are plain dense layers, which alone can be smoothed.
+    """
+    names = ", ".join(label(*key) for key in layers)
+    for key, matrices in layers.items():
+        if not _is_finite(matrices):
+            raise ValueError(f"The weight {label(*key)} holds a NaN or an infinity.")
+    if seen is not None and not _is_finite(seen):
+        raise ValueError(
+            f"The input of {names} holds a NaN or an infinity, or overflows. Check the calibration "
+            "data, and that the float model runs on it."
+        )
+    first = next(iter(layers.values()))
+    rounding = _rounding(recipe, seen, [*layers.values()], plain, names)
+    factors = rounding.smoothing if rounding else None
+
+    hessians = None if seen is None else statistics.hessian(seen.strips)
+    results = [(Layer([], rounding, []), list[jax.Array]()) for _ in layers]
+    for member in range(len(first)):
+        curvature, note = _curvature(recipe, seen, hessians, member, factors)
+        if recipe.smooth and not plain:
+            note = "; ".join(filter(None, [note, "only plain dense layers are smoothed"]))
+        method = "rtn" if curvature is None or curvature.root is None else "gptq"
+        for ((leaf, index), matrices), (layer, dense) in zip(layers.items(), results, strict=True):
+            solution = solver.solve(recipe, matrices[member], factors, curvature)
+            errors = [None if e is None else float(e) for e in (solution.error, solution.rtn_error)]
+            name = label(leaf, (*index, member) if len(first) > 1 else index)
+            layer.reports.append(LayerReport(name, method, errors[0], errors[1], note))
+            layer.matrices.append((solution.words, solution.scale, solution.zero))
+            dense.append(solution.values)
+    return results
+
+
+@jax.jit
+def _is_finite(tree: Any) -> jax.Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def _rounding(
+    recipe: Recipe,
+    seen: Statistics | None,
+    stacks: list[list[jax.Array]],
+    plain: bool,
+    names: str,
+) -> InputRounding | None:
+    scheme, dtype = recipe.format, stacks[0][0].dtype
+    peaks = np.zeros(stacks[0][0].shape[1], np.float32) if seen is None else np.max(seen.peaks, 0)
+    factors = scale = None
+    if recipe.smooth and plain:
+        factors = smoothing.factors(peaks, [stack[0] for stack in stacks], recipe.smooth)
+        peaks = peaks / factors
+    if scheme.inputs == "tensor":
+        if not peaks.any():
+            raise ValueError(
+                f"{recipe.scheme} calibrates the range of each input, but {names} saw only zeros. "
+                "Calibrate on data that reaches it, or leave it out."
+            )
+        scale = schemes.symmetric_scale(peaks.max(), scheme.grid, dtype).astype(dtype)
+    if factors is None and scheme.inputs is None:
+        return None
+    return InputRounding(factors, scale, scheme.grid if scheme.inputs else None)
+
+
+def _curvature(
+    recipe: Recipe,
+    seen: Statistics | None,
+    hessians: jax.Array | None,
+    member: int,
+    factors: jax.Array | None,
+) -> tuple[Curvature | None, str | None]:
+    """Returns what the solver needs for one matrix of a stack, and a note if it fell back."""
+    if not recipe.needs_data:
+        return None, None
+    tokens = 0 if seen is None else int(np.asarray(seen.tokens)[member])
+    if seen is None or hessians is None or not tokens:
+        return None, "it saw no token but zeros, so it was rounded to nearest"
+    hessian, drift = _member((hessians, seen.drift), member)
+    factor = functools.partial(solver.factor, recipe, hessian, drift, float(tokens), factors)
+    damping, cause = recipe.damping, None
+    if tokens < len(hessian) and recipe.method == "gptq":
+        damping = max(damping, _SCARCE_DAMPING)
+        cause = f"it saw {tokens} tokens for {len(hessian)} inputs"
+    while not (attempt := factor(damping))[1]:
+        if damping >= 1:
+            note = "its Hessian could not be factored, so it was rounded to nearest"
+            return attempt[0]._replace(root=None, drift=None), note
+        damping, cause = min(10 * damping, 1.0), cause or "its Hessian could not be factored"
+    return attempt[0], cause and f"{cause}, so its damping is {damping:g}"
+
+
+@jax.jit
+def _member(tree: Any, member: int) -> Any:
+    return jax.tree.map(lambda leaf: leaf[member], tree)
+
+
+def assemble(recipe: Recipe, product: Product, leaf: Any, layers: list[Layer]) -> QuantizedArray:
+    """Joins the layers of one leaf, given in row-major order."""
+    rows = [leaf.shape[axis] for axis in product.rows]
+    indexed = rows[: len(product.view.index)]
+    lead = len(indexed) + len(product.view.behind(product.stacked))
+    outputs = product.shape[1]
+
+    def join(*parts: jax.Array) -> jax.Array:
+        shape = rows
+        if len(parts[0]) < outputs and len(parts) == math.prod(rows[:lead]):
+            shape = rows[:lead] + [1] * len(rows[lead:])  # One scale serves each whole matrix.
+        elif len(parts[0]) < outputs:
+            parts = tuple(jnp.repeat(part, outputs, 0) for part in parts)
+        return jnp.concatenate(parts).reshape(*shape, -1)
+
+    def stack(*parts: jax.Array) -> jax.Array:
+        return jnp.stack(parts).reshape((*indexed, *parts[0].shape))
+
+    words, scale, zero = jax.tree.map(join, *(m for layer in layers for m in layer.matrices))
+    rounding = jax.tree.map(stack, *(layer.rounding for layer in layers))
+    settings = tuple(leaf.shape), np.dtype(leaf.dtype), product.rows, recipe.format.grid
+    return QuantizedArray(words, scale, zero, rounding, *settings)

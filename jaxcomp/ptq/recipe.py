@@ -1,0 +1,118 @@
+"""The settings of one quantization, checked and with their defaults filled in."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Literal
+
+from jaxcomp.numerics.schemes import SCHEMES, Scheme
+from pallas_kernels import backend
+from pallas_kernels.backend import Implementation
+
+GROUP_SIZES = (128, 64, 32)
+CORRECTION = 0.5
+SMOOTH = 0.5
+
+GroupSize = int | Literal["channel"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """See `jaxcomp.quantize`. `group_size` is None until `for_layers` has chosen it."""
+
+    scheme: str
+    method: str
+    group_size: GroupSize
+    act_order: bool
+    search: bool
+    correction: float
+    smooth: float
+    damping: float
+    implementation: Implementation | None
+
+    @classmethod
+    def of(
+        cls,
+        scheme: str = "w4a16",
+        method: str = "gptq",
+        *,
+        group_size: GroupSize = None,
+        fast: bool = False,
+        act_order: bool | None = None,
+        search: bool | None = None,
+        correction: float | None = None,
+        smooth: float | None = None,
+        damping: float = 0.01,
+        implementation: Implementation | None = None,
+    ) -> "Recipe":
+        if scheme not in SCHEMES:
+            raise ValueError(f"Unknown scheme {scheme!r}. Choose from {', '.join(SCHEMES)}.")
+        if method not in ("gptq", "rtn"):
+            raise ValueError(f"Unknown method {method!r}. Choose gptq or rtn.")
+        gptq = method == "gptq"
+        if not gptq and (fast or act_order or correction):
+            raise ValueError("fast, act-order and correction are options of gptq, not of rtn.")
+        if fast and correction:
+            raise ValueError("fast makes one pass, and correction needs two. Choose one of them.")
+        for name, value in (("correction", correction), ("smooth", smooth)):
+            if value is not None and not 0 <= value <= 1:
+                raise ValueError(f"{name} must be from 0 (off) to 1, not {value}.")
+        if not 0 < damping <= 1:
+            raise ValueError(f"damping must be above 0 and at most 1, not {damping}.")
+        if group_size is not None and (scales := SCHEMES[scheme].scales) != "group":
+            if group_size != scales:
+                raise ValueError(f"{scheme} has a scale per {scales}, so it takes no group size.")
+        elif group_size not in (None, "channel") and not (
+            type(group_size) is int and group_size > 0
+        ):
+            raise ValueError(
+                f"The group size is a positive number or 'channel', not {group_size!r}."
+            )
+        backend.check_name(implementation)
+        return cls(
+            scheme,
+            method,
+            group_size,
+            act_order=gptq if act_order is None else act_order,
+            search=gptq if search is None else search,
+            correction=CORRECTION * (gptq and not fast) if correction is None else correction,
+            smooth=SMOOTH * (scheme == "w8a8") if smooth is None else smooth,
+            damping=damping,
+            implementation=implementation,
+        )
+
+    @property
+    def format(self) -> Scheme:
+        scheme = SCHEMES[self.scheme]
+        return (
+            dataclasses.replace(scheme, scales="channel")
+            if self.group_size == "channel"
+            else scheme
+        )
+
+    @property
+    def needs_data(self) -> bool:
+        calibrated = self.format.inputs == "tensor"
+        return self.method == "gptq" or self.search or self.smooth > 0 or calibrated
+
+    def groups(self, inputs: int) -> int:
+        """The number of scales in a row of this length."""
+        return inputs // self.group_size if isinstance(self.group_size, int) else 1
+
+    def for_layers(self, inputs: Mapping[str, int]) -> "Recipe":
+        """Chooses or checks the group size, given each layer's number of inputs."""
+        if self.format.scales != "group":
+            return self
+        fitting = [size for size in GROUP_SIZES if not any(n % size for n in inputs.values())]
+        size = self.group_size or (fitting or GROUP_SIZES[-1:])[0]
+        assert isinstance(size, int)
+        if misfits := [f"{name} ({n} inputs)" for name, n in inputs.items() if n % size]:
+            asked = f"The group size {size} does not divide"
+            if self.group_size is None:
+                asked = "None of the group sizes 128, 64 and 32 divides"
+            more = f" and {len(misfits) - 5} more" if len(misfits) > 5 else ""
+            choices = " or ".join([*map(str, fitting), "'channel' (one scale per output)"])
+            raise ValueError(
+                f"{asked} {', '.join(misfits[:5])}{more}. "
+                f"Use a group size of {choices}, or leave those layers out."
+            )
+        return dataclasses.replace(self, group_size=size)

@@ -1,0 +1,26 @@
+"""SmoothQuant (Xiao et al., arXiv 2211.10438): moves the range of outliers into the weights."""
+
+import jax
+import jax.numpy as jnp
+
+_LARGEST_EXPONENT = 8
+
+
+@jax.jit
+def factors(peaks: jax.Array, weights: list[jax.Array], alpha: float) -> jax.Array:
+    """Returns `peaks ** alpha / weight_peaks ** (1 - alpha)` for each feature, up to a constant.
+
+    Each is rounded to a power of two, so that dividing the inputs and multiplying the weights is
+    exact in every float format. A feature that is always zero, or never read, keeps a factor of 1.
+
+    Args:
+      peaks: the largest magnitude of each input feature.
+      weights: the [..., features] weights of all layers that read it.
+      alpha: the share of the range to move.
+    """
+    weight_peaks = abs(jnp.concat([w.reshape(-1, len(peaks)) for w in weights])).max(0)
+    live = (peaks > 0) & (weight_peaks > 0)
+    exponent = alpha * jnp.log2(peaks) - (1 - alpha) * jnp.log2(weight_peaks.astype(jnp.float32))
+    exponent = jnp.where(live, exponent - exponent.mean(where=live), 0)
+    exponent = jnp.rint(exponent).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).astype(jnp.int32)
+    return jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)

@@ -1,0 +1,90 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcomp
+from jaxcomp.numerics import schemes
+from jaxcomp.ptq import smoothing, solver
+from jaxcomp.ptq.recipe import Recipe
+from tests.toys import mean_square, normal
+
+N, M = 96, 10
+X = normal(0, 400, N) @ (normal(1, N, N) * np.geomspace(1, 0.05, N, dtype=np.float32)[:, None])
+W = normal(2, N, M)
+
+
+def dense(params, x):
+    return x @ params["w"]
+
+
+def textbook_gptq(weight, hessian, scale, order):
+    """The paper's algorithm, with its inverse, in float64. Arrays are [outputs, inputs]."""
+    hessian = hessian + 0.01 * hessian.diagonal().mean() * np.eye(len(hessian))
+    upper = np.linalg.cholesky(np.linalg.inv(hessian[order][:, order])).T
+    weight, codes = np.float64(weight[:, order]), np.zeros(weight.shape)
+    for j, column in enumerate(order):
+        codes[:, column] = np.rint(weight[:, j] / scale[:, column]).clip(-8, 7)
+        error = (weight[:, j] - codes[:, column] * scale[:, column]) / upper[j, j]
+        weight[:, j + 1 :] -= np.outer(error, upper[j, j + 1 :])
+    return codes
+
+
+@pytest.mark.parametrize(
+    ("act_order", "implementation"),
+    [(False, None), (True, "gpu_interpret"), (True, "tpu_interpret")],
+)
+def test_the_codes_are_those_of_the_published_algorithm(act_order, implementation):
+    rows = []
+    options = {"act_order": act_order, "implementation": implementation, "report": rows.append}
+    batches = [(X[:300],), (X[300:],)]
+    _, params = jaxcomp.quantize(dense, {"w": W}, batches, fast=True, **options)
+    hessian = np.float64(X).T @ X
+    order = np.argsort(-hessian.diagonal()) if act_order else np.arange(N)
+    expected = textbook_gptq(W.T, hessian, np.repeat(params["w"].scale, 32, 1), order)
+    np.testing.assert_array_equal(params["w"].codes().T, expected)
+    assert rows[0].error == mean_square(X @ (W - params["w"].dequantize()))
+    _, plain = jaxcomp.quantize(dense, {"w": W}, batches, method="rtn")
+    assert rows[0].rtn_error == mean_square(X @ (W - plain["w"].dequantize()))
+
+
+def test_the_correction_is_the_least_squares_fit_to_the_float_outputs():
+    recipe = Recipe.of("w8a16", group_size=32, correction=1, search=False)
+    noisy = X + 0.5 * normal(3, *X.shape)
+    curvature, _ = solver.factor(recipe, noisy.T @ noisy, (X - noisy).T @ noisy, 400.0, None, 1e-6)
+    best = np.linalg.lstsq(noisy, X @ W)[0]
+    assert abs(best - W).max() > 0.5
+    np.testing.assert_allclose(solver.solve(recipe, W.T, None, curvature).values.T, best, atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("name", "divisor"), [("w4a16", 7.5), ("w8a8", 127.5), ("fp8-dynamic", 448)]
+)
+def test_symmetric_scales(name, divisor):
+    scale, _ = schemes.fit(jnp.array([[[1.0, -3]], [[0, 0]]]), schemes.SCHEMES[name], jnp.float32)
+    assert scale[0, 0, 0] == pytest.approx(3 / divisor) and scale[1, 0, 0] > 0
+
+
+def test_an_asymmetric_range_holds_zero():
+    groups = jnp.array([[[1.0, 3]], [[-1, 4]]])
+    scale, zero = schemes.fit(groups, schemes.SCHEMES["w4a16-asym"], jnp.float32)
+    np.testing.assert_allclose(scale.ravel(), [3 / 15, 5 / 15])
+    assert zero.ravel().tolist() == [-8, -5]
+
+
+@pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "fp8-dynamic"])
+def test_the_search_never_loses_and_its_scales_can_be_stored(name):
+    scheme, groups, importance = schemes.SCHEMES[name], normal(0, 20, 3, 32), normal(1, 3, 32) ** 2
+
+    def loss(scale, zero):
+        np.testing.assert_array_equal(scale, scale.astype(jnp.bfloat16).astype(jnp.float32))
+        values = (scheme.grid.encode(groups, scale, zero) - zero) * scale
+        return ((groups - values) ** 2 * importance).sum(2)
+
+    plain, best = (loss(*schemes.fit(groups, scheme, jnp.bfloat16, i)) for i in (None, importance))
+    assert (best <= plain * 1.0001).all() and best.sum() < plain.sum()
+
+
+def test_smoothing_is_the_published_formula_to_the_nearest_power_of_two():
+    peaks = np.float32([64, 1, 0.25, 0, 3])
+    weights = [np.float32([[1, 1, 0.5, 1, 0]]), np.float32([[0, -1, -4, 0, 0]])]
+    assert smoothing.factors(peaks, weights, 0.5).tolist() == [8, 1, 0.25, 1, 1]
