@@ -1,0 +1,95 @@
+"""The commands and their options."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+SCHEMES = "w4a16", "w4a16-asym", "w8a16", "w8a8", "fp8", "fp8-dynamic"
+
+
+def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        if not least <= (value := kind(text)) <= most:
+            limit = f"from {least} to {most}" if most < math.inf else f"at least {least}"
+            raise argparse.ArgumentTypeError(f"must be {limit}, not {text}")
+        return value
+
+    convert.__name__ = kind.__name__
+    return convert
+
+
+def _group_size(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return Path(text).expanduser()
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        "jaxcomp", description="Quantize, score and run language models."
+    )
+    commands = root.add_subparsers(dest="command", required=True)
+    seed: dict[str, Any] = {"type": _number(int, 0, 2**31 - 1), "default": 0, "metavar": "N"}
+    count: dict[str, Any] = {"type": _number(int, 1), "metavar": "N"}
+    length: dict[str, Any] = {"type": _number(int, 2), "metavar": "L"}
+    share: dict[str, Any] = {"type": _number(float, 0, 1), "metavar": "ALPHA"}
+    switch = argparse.BooleanOptionalAction
+    files = "plain text, or .jsonl or .parquet with `text` or `messages`"
+
+    def command(name: str, description: str) -> Callable[..., Any]:
+        own = commands.add_parser(
+            name, help=description, description=description, allow_abbrev=False
+        )
+        own.add_argument(
+            "model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub"
+        )
+        return own.add_argument
+
+    add = command("quantize", "Write a compressed-tensors checkpoint for transformers and vLLM.")
+    add("--out", type=_path, required=True, metavar="DIR", help="the folder to create")
+    add("--scheme", choices=SCHEMES, default="w4a16", help="the number format (default: w4a16)")
+    add("--method", choices=["gptq", "rtn"], default="gptq", help="how to round (default: gptq)")
+    add("--fast", action="store_true", help="one pass: GPTQ without the correction")
+    add(
+        "--group-size",
+        type=_group_size,
+        metavar="G",
+        help="inputs per scale, or `channel` (default: the largest of 128, 64 and 32 that fits)",
+    )
+    add("--calibration", type=_path, metavar="FILE", help=f"{files} (default: the model writes it)")
+    add("--samples", **count, help="calibration sequences (default: 32 on a CPU, otherwise 512)")
+    add("--length", **length, help="tokens in each (default: 512 on a CPU, otherwise 2048)")
+    add("--smooth", **share, help="SmoothQuant's strength (default: 0.5 for w8a8, otherwise 0)")
+    add("--correction", **share, help="the share of inherited error to undo (default: 0.5)")
+    add("--act-order", action=switch, help="round the most active inputs first (default with gptq)")
+    add("--search", action=switch, help="search for the best scales (default with gptq)")
+    add("--damping", type=float, default=0.01, metavar="D", help="of the Hessian (default: 0.01)")
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="layers to leave float, such as down_proj, 'layers.0.*' or 're:.*mlp'; repeatable",
+    )
+    add("--seed", **seed, help="for the text that the model writes (default: 0)")
+
+    add = command("evaluate", "Measure perplexity, and KL divergence from a reference.")
+    add("--text", type=_path, required=True, metavar="FILE", help=files)
+    add("--reference", metavar="MODEL", help="the model to compare with, usually the float one")
+    add("--windows", **count, help="sequences to score (default: up to 32)")
+    add("--length", **length, default=512, help="tokens in each (default: 512)")
+    add("--json", action="store_true", help="print one JSON object")
+
+    add = command("generate", "Answer or continue a prompt.")
+    add("--prompt", required=True, metavar="TEXT")
+    add("--max-tokens", **count, default=128, help="the longest answer (default: 128)")
+    add("--temperature", type=_number(float, 0, 100), default=0.0, metavar="T", help="0 is greedy")
+    add("--seed", **seed, help="for sampling (default: 0)")
+    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    return root

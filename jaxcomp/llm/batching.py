@@ -1,0 +1,32 @@
+"""Puts sequences of any lengths into batches of a few shapes."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_TOKENS, _SHORTEST = 1024, 64
+
+
+class Tokens(NamedTuple):
+    """[rows, positions] ids, padded on the right, and a mask that is false on the padding."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+
+
+def batches(sequences: Sequence[Sequence[int]], length: int) -> list[Tokens]:
+    """Each sequence is padded to the next power of two, or to `length`."""
+    buckets = collections.defaultdict(list)
+    for sequence in sequences:
+        buckets[min(max(1 << (len(sequence) - 1).bit_length(), _SHORTEST), length)].append(sequence)
+    result = []
+    for width, members in buckets.items():
+        rows = min(max(_TOKENS // width, 1), len(members))
+        for start in range(0, len(members), rows):
+            batch = Tokens(np.zeros((rows, width), np.int32), np.zeros((rows, width), bool))
+            for row, sequence in enumerate(members[start : start + rows]):
+                batch.ids[row, : len(sequence)], batch.mask[row, : len(sequence)] = sequence, True
+            result.append(batch)
+    return result

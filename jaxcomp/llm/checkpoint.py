@@ -1,0 +1,169 @@
+"""A float or quantized language model on disk, read one block at a time."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from jaxcomp.graph import paths
+from jaxcomp.graph.model import Compressed
+from jaxcomp.graph.trace import Apply
+from jaxcomp.llm import compressed_tensors, config, decoder, tensors
+from jaxcomp.llm.compressed_tensors import Shapes
+from jaxcomp.llm.decoder import Params
+from jaxcomp.llm.source import Source
+from jaxcomp.llm.tensors import Tensor
+from jaxcomp.numerics.quantized_array import QuantizedArray
+
+_EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_FLOATS = jnp.float32, jnp.bfloat16, jnp.float16
+
+
+def prefix(number: int) -> str:
+    return f"model.layers.{number}."
+
+
+def nest(flat: Mapping[str, Any]) -> Params:
+    return traverse_util.unflatten_dict(dict(flat), sep=".")
+
+
+class Checkpoint:
+    """Opening one reads its config. Its weights are fetched and checked when first needed.
+
+    Attributes:
+      scheme: how it is quantized, or None.
+    """
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.source = Source(model)
+        self.raw_config = self.source.json("config.json")
+        self.config = config.parse(self.raw_config)
+
+    @functools.cached_property
+    def scheme(self) -> Any:
+        settings = self.raw_config.get("quantization_config")
+        return compressed_tensors.from_config(settings) if settings else None
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        scheme = self.scheme  # An unsupported one is refused before the download.
+        found = {
+            # A model saved without its head lacks the prefix.
+            name if name.startswith(("model.", "lm_head.")) else f"model.{name}": tensor
+            for name, tensor in tensors.locate(self.source).items()
+            if not name.endswith("rotary_emb.inv_freq")
+        }
+        table = self.config.vocabulary, self.config.hidden
+        expected: Shapes = {_EMBEDDING: table, _NORM: table[1:]}
+        if _HEAD in found or not self.config.tied:
+            expected[_HEAD] = table
+        codes: dict[str, tuple[Any, ...]] = {}
+        for start in map(prefix, range(self.config.depth)):
+            expected |= {start + name: shape for name, shape in self.config.vectors().items()}
+            for name, shape in self.config.projections().items():
+                parts: Shapes = {"weight": shape}
+                if scheme and f"{start}{name}.weight_scale" in found:
+                    parts = compressed_tensors.shapes(scheme, *shape)
+                    codes |= {f"{start}{name}.{part}": _dtypes(part, scheme) for part in parts}
+                expected |= {f"{start}{name}.{part}": size for part, size in parts.items()}
+        _compare(self.source.name, found, expected, codes)
+        return found
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.tensors[_EMBEDDING].dtype
+
+    def ends(self) -> Params:
+        """Returns the embedding, the last norm and, unless it is the embedding, the head."""
+        flat = {
+            name: self.tensors[name].read()
+            for name in (_EMBEDDING, _NORM, _HEAD)
+            if name in self.tensors
+        }
+        if self.config.tied and _HEAD in flat and np.array_equal(flat[_HEAD], flat[_EMBEDDING]):
+            del flat[_HEAD]
+        return jax.device_put(nest({name.removeprefix("model."): a for name, a in flat.items()}))
+
+    def block(self, number: int) -> Params:
+        def read(name: str) -> np.ndarray:
+            return self.tensors[prefix(number) + name].read()
+
+        flat: dict[str, Any] = {name: read(name) for name in self.config.vectors()}
+        for name, shape in self.config.projections().items():
+            if f"{prefix(number)}{name}.weight_scale" in self.tensors:
+                parts = {
+                    p: read(f"{name}.{p}") for p in compressed_tensors.shapes(self.scheme, *shape)
+                }
+                weight = compressed_tensors.from_tensors(self.scheme, parts, shape, self.dtype)
+                flat[f"{name}.weight"] = weight
+            else:
+                flat[f"{name}.weight"] = read(f"{name}.weight")
+        return jax.device_put(nest(flat))
+
+    def params(self) -> Params:
+        return self.ends() | {"layers": [self.block(i) for i in range(self.config.depth)]}
+
+
+def _dtypes(part: str, scheme: Any) -> tuple[Any, ...]:
+    if part.endswith("scale"):
+        return _FLOATS
+    if part == "weight":
+        return (jnp.float8_e4m3fn if scheme.grid.floating else jnp.int8,)
+    return (jnp.int32, jnp.int64) if part == "weight_shape" else (jnp.int32,)
+
+
+def _compare(
+    model: str, found: Mapping[str, Tensor], expected: Shapes, dtypes: Mapping[str, tuple[Any, ...]]
+) -> None:
+    problem = f"The weights of {model} do not fit its config.json:"
+    for names, what in (
+        (expected.keys() - found, "missing"),
+        (found.keys() - expected, "not expected"),
+    ):
+        if names:
+            others = f" and {len(names) - 1} other tensors are" if len(names) > 1 else " is"
+            raise ValueError(f"{problem} {min(names)}{others} {what}.")
+    for name, shape in expected.items():
+        actual = found[name]
+        sizes = zip(shape, actual.shape, strict=False)
+        if len(shape) != len(actual.shape) or any(a not in (None, b) for a, b in sizes):
+            raise ValueError(f"{problem} {name} has the shape {actual.shape}, not {shape}.")
+        if actual.dtype not in dtypes.get(name, _FLOATS):
+            raise ValueError(f"{problem} {name} is {actual.dtype}.")
+
+
+def load(model: str | os.PathLike[str], *, dtype: Any = None) -> tuple[Apply, Params]:
+    """Loads a float or compressed-tensors checkpoint of Llama, Mistral, Qwen2 or Qwen3.
+
+    Args:
+      model: a folder, or a name on the Hugging Face Hub.
+      dtype: what to hold float weights in, and so to compute in. By default, as they are stored.
+
+    Returns:
+      `apply(params, tokens)`, which maps [batch, positions] token ids to float32 logits, and its
+      parameters. They are nested by their Hugging Face names, without "model", as in
+      `params["layers"][0]["mlp"]["up_proj"]["weight"]`. Quantized weights are `QuantizedArray`s.
+    """
+    checkpoint = Checkpoint(model)
+    params = checkpoint.params()
+    if dtype is not None:
+        params = cast(params, dtype)
+    apply = functools.partial(decoder.model, checkpoint.config)
+    return Compressed(apply) if checkpoint.scheme else apply, params
+
+
+def cast(params: Params, dtype: Any) -> Params:
+    """Changes the dtype of float weights, and the one that packed weights expand to."""
+
+    def one(leaf: Any) -> Any:
+        if isinstance(leaf, QuantizedArray):
+            return dataclasses.replace(leaf, dtype=np.dtype(dtype))
+        return leaf.astype(dtype)
+
+    return paths.replace(params, {name: one(leaf) for name, leaf in paths.flatten(params).items()})

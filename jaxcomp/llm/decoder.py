@@ -1,0 +1,160 @@
+"""The decoder of every supported family. Parameters have Hugging Face's names and layouts."""
+
+import functools
+import itertools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.llm.config import Config
+
+Params = dict[str, Any]
+
+# Queries go in a few runs, each of which skips the keys that lie wholly in its future.
+_RUN, _MOST_RUNS = 128, 4
+
+
+class Cache(NamedTuple):
+    """One block's keys and values, each [batch, key-value heads, positions, head size]."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def empty(cls, config: Config, batch: int, positions: int, dtype: Any) -> "Cache":
+        shape = batch, config.kv_heads, positions, config.head_size
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+
+def model(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
+    """Returns float32 logits for [batch, positions] tokens. Pad on the right."""
+    if tokens.ndim != 2:
+        raise ValueError(f"The model takes [batch, positions] tokens, not {list(tokens.shape)}.")
+    x = embed(params, tokens)
+    for layer, window in zip(params["layers"], config.windows, strict=True):
+        x = block(config, layer, x, window)
+    return logits(config, params, x)
+
+
+def embed(params: Params, tokens: jax.Array) -> jax.Array:
+    return jnp.take(params["embed_tokens"]["weight"], tokens, axis=0)
+
+
+def logits(config: Config, params: Params, x: jax.Array) -> jax.Array:
+    head = params["lm_head" if "lm_head" in params else "embed_tokens"]
+    return _product(head["weight"], _norm(config, params["norm"], x))
+
+
+def block(
+    config: Config, params: Params, x: jax.Array, window: int | None, mask: jax.Array | None = None
+) -> jax.Array:
+    """Runs one block on [batch, positions, hidden], in the dtype of `x`.
+
+    Where the [batch, positions] mask is false, every dense layer reads zeros, so padding adds
+    nothing to its statistics.
+    """
+    return _block(config, params, x, window, mask, None, 0)[0]
+
+
+def cached_block(
+    config: Config, params: Params, x: jax.Array, window: int | None, cache: Cache, start: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """Runs one block on the positions from `start` on. The cache holds the earlier ones."""
+    return _block(config, params, x, window, None, cache, start)
+
+
+def _block(
+    config: Config,
+    params: Params,
+    x: jax.Array,
+    window: int | None,
+    mask: jax.Array | None,
+    cache: Cache | None,
+    start: Any,
+) -> tuple[jax.Array, Cache]:
+    def unpadded(h: jax.Array) -> jax.Array:
+        return h if mask is None else jnp.where(mask[..., None], h, 0)
+
+    attention, mlp, (batch, length, _) = params["self_attn"], params["mlp"], x.shape
+    h = unpadded(_norm(config, params["input_layernorm"], x))
+    q, k, v = (
+        _dense(attention[f"{name}_proj"], h).reshape(batch, length, -1, config.head_size)
+        for name in "qkv"
+    )
+    if config.qk_norm:
+        q, k = _norm(config, attention["q_norm"], q), _norm(config, attention["k_norm"], k)
+    positions = start + jnp.arange(length)
+    q, k = _rotate(config, q, positions), _rotate(config, k, positions)
+    seen = Cache(k.swapaxes(1, 2), v.swapaxes(1, 2))
+    if cache is None:
+        runs = min(max(length // _RUN, 1), _MOST_RUNS)
+        edges = itertools.pairwise(length * i // runs for i in range(runs + 1))
+        parts = [
+            _attend(q[:, a:b], Cache(*(each[:, :, :b] for each in seen)), positions[a:b], window)
+            for a, b in edges
+        ]
+        mixed = jnp.concat(parts, axis=1)
+    else:
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=2)
+        seen = jax.tree.map(write, cache, seen)
+        mixed = _attend(q, seen, positions, window)
+    x += _dense(attention["o_proj"], unpadded(mixed))
+
+    h = unpadded(_norm(config, params["post_attention_layernorm"], x))
+    gated = jax.nn.silu(_dense(mlp["gate_proj"], h)) * _dense(mlp["up_proj"], h)
+    return x + _dense(mlp["down_proj"], unpadded(gated)), seen
+
+
+def _product(weight: jax.Array, x: jax.Array) -> jax.Array:
+    axes = (((x.ndim - 1,), (1,)), ((), ()))
+    return jax.lax.dot_general(x, weight.astype(x.dtype), axes, preferred_element_type=jnp.float32)
+
+
+def _dense(params: Params, x: jax.Array) -> jax.Array:
+    y = _product(params["weight"], x)
+    return (y + params["bias"] if "bias" in params else y).astype(x.dtype)
+
+
+def _norm(config: Config, params: Params, x: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + config.epsilon)
+    return (wide * params["weight"]).astype(x.dtype)
+
+
+def _rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
+    """RoPE, in which dimension i pairs with i + head_size / 2."""
+    angles = positions[:, None, None].astype(jnp.float32) * np.array(config.frequencies, np.float32)
+    # Without the barrier, XLA computes each sine again for every head of every sequence.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    a, b = jnp.split(x, 2, -1)
+    return jnp.concat([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def _attend(q: jax.Array, seen: Cache, positions: jax.Array, window: int | None) -> jax.Array:
+    """Returns [batch, queries, heads * head size]. Neighbouring heads share their keys."""
+    (batch, length, _, size), (_, kv_heads, keys, _) = q.shape, seen.keys.shape
+    rows = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", rows, seen.keys, preferred_element_type=jnp.float32)
+    distance = jnp.tile(positions, rows.shape[2] // length)[:, None] - jnp.arange(keys)
+    visible = (distance >= 0) & (distance < (window or keys))
+    weights = jax.nn.softmax(jnp.where(visible, scores * size**-0.5, -jnp.inf)).astype(q.dtype)
+    mixed = jnp.einsum("bhqk,bhkd->bhqd", weights, seen.values, preferred_element_type=jnp.float32)
+    return (
+        mixed.astype(q.dtype)
+        .reshape(batch, -1, length, size)
+        .swapaxes(1, 2)
+        .reshape(batch, length, -1)
+    )
+
+
+def working_dtype(stored: np.dtype) -> np.dtype:
+    """The dtype to compute in: that of the weights, unless the hardware would only emulate it."""
+    platform, features = jax.default_backend(), Path("/proc/cpuinfo")
+    if platform == "cpu":
+        native = stored == jnp.bfloat16 and features.exists() and "bf16" in features.read_text()
+    else:
+        native = platform == "gpu" or stored == jnp.bfloat16
+    return stored if native else np.dtype(np.float32)

@@ -1,0 +1,93 @@
+"""Continues token sequences, with a cache of keys and values."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.graph.model import Compressed
+from jaxcomp.llm import decoder
+from jaxcomp.llm.checkpoint import Checkpoint
+from jaxcomp.llm.config import Config
+from jaxcomp.llm.decoder import Cache, Params
+from jaxcomp.llm.tokenizer import Tokenizer
+
+
+def continuation(
+    config: Config,
+    params: Params,
+    prompts: np.ndarray,
+    steps: int,
+    temperature: float,
+    key: jax.Array,
+) -> Iterator[np.ndarray]:
+    """Yields the next token of each of [batch, positions] prompts, `steps` times."""
+    ends = {name: part for name, part in params.items() if name != "layers"}
+    dtype = decoder.working_dtype(ends["embed_tokens"]["weight"].dtype)
+    batch, length = prompts.shape
+    caches = [Cache.empty(config, batch, length + steps, dtype) for _ in config.windows]
+    tokens, start = jnp.asarray(prompts), 0
+    for _ in range(steps):
+        x = _embed(ends, tokens, dtype)
+        # One block is compiled, not the whole depth.
+        for i, (layer, window) in enumerate(zip(params["layers"], config.windows, strict=True)):
+            x, caches[i] = _block(config, layer, x, window, caches[i], start)
+        start += tokens.shape[1]
+        tokens = _pick(config, ends, x, temperature, key, start)
+        yield np.asarray(tokens)[:, 0]
+
+
+@jax.jit(static_argnums=2)
+def _embed(ends: Params, tokens: jax.Array, dtype: Any) -> jax.Array:
+    return decoder.embed(ends, tokens).astype(dtype)
+
+
+@jax.jit(static_argnums=(0, 3), donate_argnums=4)
+def _block(config: Config, params: Params, *inputs: Any) -> tuple[jax.Array, Cache]:
+    return Compressed(functools.partial(decoder.cached_block, config))(params, *inputs)
+
+
+@jax.jit(static_argnums=(0, 3))
+def _pick(
+    config: Config, ends: Params, x: jax.Array, temperature: float, key: jax.Array, position: int
+) -> jax.Array:
+    logits = decoder.logits(config, ends, x[:, -1])
+    if not temperature:
+        return logits.argmax(-1, keepdims=True).astype(jnp.int32)
+    # One draw against the running total, where `categorical` would draw for every token.
+    totals = jax.nn.softmax(logits / temperature).cumsum(-1)
+    draws = jax.random.uniform(jax.random.fold_in(key, position), (len(x), 1)) * totals[:, -1:]
+    return (totals[:, :-1] <= draws).sum(-1, jnp.int32, keepdims=True)
+
+
+def generate(
+    model: str | os.PathLike[str],
+    prompt: str,
+    max_tokens: int = 128,
+    temperature: float = 0,
+    seed: int = 0,
+    chat: bool = True,
+) -> str:
+    """Returns the model's answer to a prompt or, without a chat template, its continuation."""
+    checkpoint = Checkpoint(model)
+    tokenizer = Tokenizer(checkpoint)
+    if chat and tokenizer.template:
+        ids = tokenizer.encode_chat([{"role": "user", "content": prompt}], prompt=True)
+    else:
+        ids = tokenizer.encode(prompt, special_tokens=True)
+    if not ids:
+        raise ValueError("The prompt is empty.")
+    settings = np.array([ids], np.int32), max_tokens, temperature, jax.random.key(seed)
+    tokens = continuation(checkpoint.config, checkpoint.params(), *settings)
+    answer = []
+    for (token,) in tokens:
+        if token in tokenizer.stops:
+            break
+        answer.append(int(token))
+    # A token's text can depend on the one before it, as a leading space does.
+    whole, start = tokenizer.decode(ids + answer), tokenizer.decode(ids)
+    return whole[len(start) :] if whole.startswith(start) else tokenizer.decode(answer)

@@ -1,0 +1,153 @@
+"""Each mistake gives one message, and damages nothing."""
+
+import errno
+import json
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+from jaxcomp.cli import arguments, main
+from jaxcomp.llm import calibration, output
+from jaxcomp.numerics.schemes import SCHEMES
+from tests import tiny_llm
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny_llm.write(tmp_path / "model")
+
+
+@pytest.fixture
+def refusal(tmp_path, capsys):
+    def refusal(model, *options, status=1, run=tiny_llm.quantize):
+        before = contents(tmp_path)
+        capsys.readouterr()
+        assert run(model, tmp_path / "out", *options) == status
+        printed = capsys.readouterr()
+        assert contents(tmp_path) == before and not printed.out and "Traceback" not in printed.err
+        (message,) = (line for line in printed.err.splitlines() if line.startswith("jaxcomp: "))
+        return message
+
+    return refusal
+
+
+def test_help_needs_no_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxcomp", "quantize", "--help"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--scheme" in printed.stdout and "jaxlib" not in printed.stderr
+    assert tuple(SCHEMES) == arguments.SCHEMES
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gemma"}, "'gemma'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn'"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"full_attention": {}}}, "RoPE settings"),
+        ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "divide evenly"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ({"hidden_size": 80}, "None of the group sizes"),
+    ],
+)
+def test_a_config_is_refused_before_any_weight_is_downloaded(
+    tmp_path, refusal, monkeypatch, changes, named
+):
+    download = mock.Mock(return_value=tiny_llm.write(tmp_path / "hub", {}, **changes))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert named in refusal(tmp_path / "remote")
+    download.assert_called_once()
+    assert not any(name.endswith("safetensors") for name in download.call_args[1]["allow_patterns"])
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("GatedRepoError", "is gated"),
+        ("RepositoryNotFoundError", "neither a folder nor a model"),
+        ("HfHubHTTPError", "could not be downloaded"),
+    ],
+)
+def test_a_model_that_the_hub_withholds(tmp_path, refusal, monkeypatch, error, message):
+    raised = getattr(huggingface_hub.errors, error)("no", response=mock.MagicMock())
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=raised))
+    assert message in refusal(tmp_path / "remote")
+
+
+def test_damaged_weights(model, refusal):
+    shard, index = model / "part-1.safetensors", model / "model.safetensors.index.json"
+    shard.write_bytes(shard.read_bytes()[:-9])
+    assert "part-1.safetensors is truncated" in refusal(model)
+    shard.unlink()
+    assert "part-1.safetensors is missing" in refusal(model)
+    for name in ("../part-0.safetensors", str(model / "part-0.safetensors"), "..\\a"):
+        index.write_text(json.dumps({"weight_map": {"a": name}}))
+        assert "outside the model's folder" in refusal(model)
+    index.rename(model / "pytorch_model.bin")
+    assert "does not load pickles" in refusal(model)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mlp_bias": False}, "down_proj.bias and 5 other tensors are not expected"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+        ({"intermediate_size": 128}, "has the shape (64,), not (128,)"),
+    ],
+)
+def test_weights_of_another_config(tmp_path, refusal, changes, message):
+    assert message in refusal(tiny_llm.write(tmp_path / "model", **changes))
+
+
+def test_a_nan_names_its_layer(tmp_path, refusal):
+    tensors = tiny_llm.weights()
+    tensors["model.layers.0.self_attn.k_proj.weight"][1, 2] = np.nan
+    model = tiny_llm.write(tmp_path / "model", tensors)
+    assert "model.layers.0.self_attn.k_proj holds a NaN" in refusal(model)
+
+
+def test_bad_calibration_and_options(model, refusal, monkeypatch):
+    assert "has 31 windows of 64 tokens, and needs 99" in refusal(model, "--samples", 99)
+    assert "nearest are ['model.layers" in refusal(model, "--ignore", "layers.0.mlp.dwn_proj")
+    assert "not a regular expression" in refusal(model, "--ignore", "re:(")
+    assert "There is no file" in refusal(model, "--calibration", model / "none")
+    (model / "text.txt").write_text("")
+    assert "too short: it has 0" in refusal(model)
+    monkeypatch.setattr(calibration, "_memory", lambda: 100_000)
+    message = refusal(
+        model, run=lambda model, out: main(["quantize", str(model), "--out", str(out)])
+    )
+    assert "too large" in message and "--calibration" in message
+
+
+def test_only_a_finished_result_replaces_only_an_earlier_one(model, tmp_path, refusal, monkeypatch):
+    rtn, out = ("--method", "rtn"), tmp_path / "out"
+    assert tiny_llm.quantize(model, out, *rtn, "--group-size", 32) == 0
+    assert tiny_llm.quantize(model, out, *rtn) == 0
+    assert tiny_llm.report(out)["settings"]["group_size"] == 64
+    assert sorted(tmp_path.iterdir()) == [model, out]
+    assert "already quantized" in refusal(out)
+
+    full = OSError(errno.ENOSPC, "No space left on device")
+    monkeypatch.setattr(
+        output.Draft, "write_shard", mock.Mock(side_effect=[full, KeyboardInterrupt])
+    )
+    assert "nothing was changed: [Errno 28] No space left" in refusal(model, *rtn)
+    assert "interrupted" in refusal(model, *rtn, status=130)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=1000))
+    assert "Make room" in refusal(model, *rtn)
+    (out / "notes.txt").write_text("mine")
+    assert "holds notes.txt, which jaxcomp did not write" in refusal(model, *rtn)
