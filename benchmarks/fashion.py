@@ -102,7 +102,9 @@ def main() -> None:
     args = parser.parse_args()
     train, test = image_data.load(args.data)
     for arm in args.train:
-        jaxcomp.linen.save(args.out / arm, *train_arm(arm, train, args.epochs, args.seed))
+        model, variables = train_arm(arm, train, args.epochs, args.seed)
+        print(f"{arm}: {training.accuracy(model, variables, test):.2f}%", flush=True)
+        jaxcomp.linen.save(args.out / arm, model, variables)
     if not args.train:
         report(args.out, test)
 
