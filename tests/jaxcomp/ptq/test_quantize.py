@@ -42,7 +42,7 @@ def run(apply, params, *inputs, **options):
 
 
 def test_each_part_of_the_recipe_helps():
-    recipes = [{"method": "rtn"}, {"fast": True, "search": False}, {"fast": True}, {}]
+    recipes = [{"method": "rtn"}, {"method": "rtn", "search": True}, {"fast": True}, {}]
     pairs = [run(mlp, PARAMS, X, **recipe)[:2] for recipe in recipes]
     errors = [error(apply(params, X), mlp(PARAMS, X)) for apply, params in pairs]
     assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0] / 4
@@ -118,7 +118,7 @@ LAYOUTS = {
         conv(
             ("NCH", "OIH", "NCH"),
             window_strides=(1,),
-            padding=[(1, 2)],
+            padding=[(0, 1)],
             lhs_dilation=(2,),
             feature_group_count=2,
         ),
