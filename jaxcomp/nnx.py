@@ -125,7 +125,7 @@ def _wrap(module: nnx.Module, apply: Apply, params: Any) -> Any:
 
 
 def _evaluating(module: nnx.Module) -> nnx.Module:
-    """A copy in evaluation mode, so that saving and loading see the same function."""
+    """A copy in evaluation mode, so that the function does not depend on the mode it came in."""
     _inner(module)
     copy = nnx.clone(module)
     copy.eval()
@@ -158,7 +158,8 @@ def pack(module: nnx.Module) -> CompressedModule:
 def quantize(
     module: nnx.Module, batches: Iterable[tuple[Any, ...]], **options: Any
 ) -> CompressedModule:
-    """See `jaxcomp.quantize`. Put the module in the mode in which it will be used."""
+    """See `jaxcomp.quantize`. It calibrates in evaluation mode, and the result is in that mode."""
+    module = _evaluating(module)
     return _wrap(module, *jaxcomp.quantize(*_pair(module), batches, **options))
 
 

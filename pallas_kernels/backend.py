@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
+import os
 import re
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, get_args
@@ -51,6 +52,13 @@ def check_name(implementation: str | None) -> None:
         )
 
 
+def _default() -> str | None:
+    name = os.environ.get("JAXCOMP_IMPLEMENTATION") or None
+    if name not in (None, "reference"):
+        raise ValueError(f"JAXCOMP_IMPLEMENTATION can only be 'reference', not {name!r}.")
+    return name
+
+
 def choose(
     implementation: Implementation | None, *operands: jax.Array, obstacle: str | None = None
 ) -> Backend:
@@ -65,7 +73,7 @@ def choose(
         ValueError: If the name is unknown, or forces a kernel that cannot run.
     """
     check_name(implementation)
-    if implementation == "reference":
+    if (implementation or _default()) == "reference":
         return REFERENCE
 
     mesh = sharding.mesh_of(*operands)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxcomp.cli import terminal
 from jaxcomp.llm import generation, output, quantization, scoring
 from jaxcomp.ptq.recipe import Recipe
@@ -17,7 +19,15 @@ _MOST_NOTES = 5
 def run(args: argparse.Namespace) -> None:
     command = {"quantize": _quantize, "evaluate": _evaluate, "generate": _generate}[args.command]
     with terminal.messages():
-        print(command(args))
+        try:
+            print(command(args))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            cure = (
+                "--max-tokens" if args.command == "generate" else "--length, or use fewer sequences"
+            )
+            raise OSError(f"The device ran out of memory. Lower {cure}.") from error
 
 
 def _quantize(args: argparse.Namespace) -> str:
@@ -42,6 +52,8 @@ def _digest(report: Mapping[str, Any], out: Path) -> Iterator[str]:
         f"Wrote {out}: {len(layers)} layers in {settings['scheme']} by {settings['method']}, "
         f"{report['bytes'] / 1e6:,.1f} MB from {report['original_bytes'] / 1e6:,.1f} MB."
     )
+    if tokens := report["calibration"]["tokens"]:
+        yield f"Calibrated on {tokens:,} tokens."
     if quality:
         kind = "held-out" if quality["held_out"] else "calibration"
         yield (

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxcomp.llm import decoder, generation, texts
 from jaxcomp.llm.checkpoint import Checkpoint, cast
+from jaxcomp.llm.config import Config
 from jaxcomp.llm.progress import LOG, Track
 from jaxcomp.llm.tokenizer import Tokenizer
 
@@ -24,14 +25,21 @@ class Calibration(NamedTuple):
     held_out: bool
 
 
-def default_amount() -> tuple[int, int]:
+def default_amount(config: Config) -> tuple[int, int]:
     """The number of sequences, and their length."""
-    return (32, 512) if jax.default_backend() == "cpu" else (512, 2048)
+    samples, length = (32, 512) if jax.default_backend() == "cpu" else (512, 2048)
+    return samples, min(length, config.context or length)
 
 
 def from_file(path: Path, tokenizer: Tokenizer, samples: int, length: int) -> Calibration:
     found = texts.read(path, tokenizer, samples + HELD_OUT, length)
     texts.require(path, len(found), max(samples, 1), length, "--samples")
+    if (tokens := sum(map(len, found[:samples]))) < samples * length // 4:
+        LOG.warning(
+            "The first %s records of %s have only %s tokens, of a possible %s. For a better model, "
+            "use longer records or more --samples.",
+            *(samples, path, tokens, samples * length),
+        )
     if len(found) == samples:
         LOG.warning("%s has nothing to hold out, so KL is measured on calibration text.", path)
     return Calibration(found[:samples], found[samples:] or found[:HELD_OUT], len(found) > samples)
@@ -42,6 +50,26 @@ def _memory() -> int:
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def samples_that_fit(checkpoint: Checkpoint, lengths: list[int], streams: int, asked: bool) -> int:
+    """How many of these sequences can wait at a block's widest layer, in half a device's memory.
+
+    Fewer than all is an error if the user `asked` for that many, and otherwise a warning.
+    """
+    config, size = checkpoint.config, decoder.working_dtype(checkpoint.dtype).itemsize
+    widest = max(inputs for _, inputs in config.projections().values())
+    needs = np.cumsum(lengths) * streams * (config.hidden + widest) * size
+    count = int(np.sum(needs <= _memory() // 2))
+    if count < len(lengths):
+        problem = (
+            f"{len(lengths)} calibration sequences need {needs[-1] / 2**30:.1f} GiB, which is over "
+            f"half of this device's {_memory() / 2**30:.1f} GiB."
+        )
+        if asked or not count:
+            raise ValueError(f"{problem} Lower --length, or --samples to {max(count, 1)}.")
+        LOG.warning("%s Using %s.", problem, count)
+    return count
 
 
 def rows_that_fit(checkpoint: Checkpoint, length: int) -> int:

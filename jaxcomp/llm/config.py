@@ -15,7 +15,12 @@ _FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
     "qwen2": ("Qwen2", _QWEN),
     "qwen3": ("Qwen3", _QWEN | {"head_dim": 128}),
 }
-_ONLY = {"hidden_act": "silu", "partial_rotary_factor": 1, "rope_interleaved": False}
+_ONLY = {
+    "hidden_act": "silu",
+    "partial_rotary_factor": 1,
+    "rope_interleaved": False,
+    "is_causal": True,
+}
 _MOST_LAYERS = 10_000
 
 ATTENTION = tuple(f"self_attn.{name}_proj" for name in "qkvo")
@@ -27,6 +32,7 @@ class Config:
     """All that the decoder needs to know.
 
     Attributes:
+      context: the longest sequence that the model was made for, if its config says.
       biased: the projections that have a bias.
       frequencies: RoPE's angle per position, for each pair of a head's dimensions.
       windows: for each block, how many positions a token sees, or None for all.
@@ -41,6 +47,7 @@ class Config:
     epsilon: float
     tied: bool
     qk_norm: bool
+    context: int | None
     biased: tuple[str, ...]
     frequencies: tuple[float, ...]
     windows: tuple[int | None, ...]
@@ -48,6 +55,12 @@ class Config:
     @property
     def depth(self) -> int:
         return len(self.windows)
+
+    def check_length(self, length: int) -> None:
+        if length > (self.context or length):
+            raise ValueError(
+                f"The model's context is {self.context} tokens, not {length}. Lower --length."
+            )
 
     def projections(self) -> dict[str, tuple[int, int]]:
         """The [outputs, inputs] shape of each of a block's dense layers."""
@@ -76,6 +89,11 @@ def parse(given: Mapping[str, Any]) -> Config:
     for name in given.get("architectures") or ():
         if name not in (f"{prefix}ForCausalLM", f"{prefix}Model"):
             raise ValueError(f"The architecture {name} is not supported, only {prefix}ForCausalLM.")
+    if given.get("auto_map"):
+        raise ValueError(
+            "config.json has an auto_map, so the model has code of its own, which jaxcomp does not "
+            f"run. If it is a plain {prefix} model, remove that key."
+        )
     raw = {**defaults, **given}
     _refuse_features(raw)
 
@@ -104,6 +122,7 @@ def parse(given: Mapping[str, Any]) -> Config:
         epsilon=_number(raw, "rms_norm_eps", 1e-6),
         tied=bool(raw.get("tie_word_embeddings")),
         qk_norm=family == "qwen3",
+        context=_count(raw, limit) if raw.get(limit := "max_position_embeddings") else None,
         biased=biased,
         frequencies=tuple(_frequencies(raw, head_size).tolist()),
         windows=_windows(raw, family),
@@ -146,7 +165,8 @@ def _frequencies(raw: Mapping[str, Any], head_size: int) -> np.ndarray:
     slowed = frequencies / _number(rope, "factor")
     if kind == "linear":
         return slowed
-    context = _number(rope, "original_max_position_embeddings", raw.get("max_position_embeddings"))
+    key = "original_max_position_embeddings"
+    context = _number(raw if raw.get(key) else rope, key, raw.get("max_position_embeddings"))
     ramp = [_number(rope, f"{end}_freq_factor") for end in ("low", "high")]
     kept = np.interp(context * frequencies / (2 * np.pi), ramp, [0, 1])
     return kept * frequencies + (1 - kept) * slowed

@@ -67,19 +67,26 @@ def quantize(
             "Using groups of %s, the largest size that divides every layer.", recipe.group_size
         )
 
-    usual_samples, usual_length = calibration.default_amount()
+    usual_samples, usual_length = calibration.default_amount(config)
     if not recipe.needs_data:
         LOG.info("This recipe needs no calibration. Text is used only to measure KL.")
-        samples, length = 0, length or (usual_length if text else _RTN_CHECK_LENGTH)
-    samples, length = usual_samples if samples is None else samples, length or usual_length
-    data = calibration.from_file(text, tokenizer, samples, length) if text else None
+        samples = 0
+        usual_length = usual_length if text else min(usual_length, _RTN_CHECK_LENGTH)
+    count, length = usual_samples if samples is None else samples, length or usual_length
+    config.check_length(length)
+    data = calibration.from_file(text, tokenizer, count, length) if text else None
+    lengths = [*map(len, data.sequences)] if data else [length] * count
+    streams = 2 if recipe.correction else 1
+    samples = calibration.samples_that_fit(checkpoint, lengths, streams, samples is not None)
+    data = data and data._replace(sequences=data.sequences[:samples])
 
     with output.drafting(folder, config.depth + 1, _size(checkpoint, recipe, chosen)) as draft:
         settings = compressed_tensors.to_config(recipe.format, recipe.group_size, ignored)
         draft.write_json("config.json", {**checkpoint.raw_config, "quantization_config": settings})
         draft.copy_companions(checkpoint.source)
-        if data is None and not samples and not calibration.rows_that_fit(checkpoint, length):
-            LOG.warning("The model is too large to write text. Pass --calibration to measure KL.")
+        writes = tokenizer.first is not None and calibration.rows_that_fit(checkpoint, length)
+        if data is None and not samples and not writes:
+            LOG.warning("This model cannot write text here. Pass --calibration to measure KL.")
             data = Calibration([], [], False)
         data = data or calibration.from_model(checkpoint, tokenizer, samples, length, seed, track)
         layers, scores = _quantize_blocks(checkpoint, recipe, chosen, data, length, draft, track)

@@ -102,6 +102,7 @@ def evaluate(
 ) -> Scores:
     """Scores a model in float32, reading one block at a time."""
     checkpoints = [Checkpoint(name) for name in (model, reference) if name is not None]
+    checkpoints[0].config.check_length(length)
     first, *others = (
         texts.read(text, Tokenizer(checkpoint), windows or WINDOWS, length)
         for checkpoint in checkpoints

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxcomp.llm.progress import LOG
 from jaxcomp.llm.tokenizer import Tokenizer
 
-_JSON_LINES = ".jsonl", ".ndjson", ".json"
+_JSON_LINES = ".jsonl", ".jsonlines", ".ndjson", ".json"
+_ARCHIVES = ".gz", ".bz2", ".xz", ".zst", ".zip"
 # Tokens near the point where a text was cut may not be those of the whole text.
 _MARGIN = 1024
 
@@ -22,6 +24,8 @@ def read(path: Path, tokenizer: Tokenizer, count: int, length: int) -> list[list
     if not path.exists() or path.is_dir():
         raise FileNotFoundError(f"There is no file {path}.")
     suffix = path.suffix.lower()
+    if suffix in _ARCHIVES:
+        raise ValueError(f"{path} is compressed. Unpack it first.")
     try:
         if suffix != ".parquet" and suffix not in _JSON_LINES:
             return _windows(path, tokenizer, count, length)
@@ -54,6 +58,8 @@ def _windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> list[
                 )
             text += more
             ids = tokenizer.encode(text)
+    if text.startswith('{"'):
+        LOG.warning("%s is read as plain text. If it is JSON Lines, end its name in .jsonl.", path)
     return [ids[i * length : (i + 1) * length] for i in range(min(count, len(ids) // length))]
 
 
@@ -85,20 +91,31 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _encode(tokenizer: Tokenizer, place: str, record: Any) -> list[int]:
-    fields = record if isinstance(record, dict) else {}
-    messages, text = fields.get("messages"), fields.get("text")
-    if messages is None and not isinstance(text, str):
-        has = f"the fields {list(fields)}" if fields else f"a {type(record).__name__}"
-        raise ValueError(f"{place} needs a string `text` or a list `messages`, and has {has}.")
-    if messages is not None and not (
-        isinstance(messages, list) and all(isinstance(m, dict) and "role" in m for m in messages)
-    ):
+    if not isinstance(record, dict):
+        raise ValueError(f"{place} has a {type(record).__name__}. Put one object on each line.")
+    messages, text, tools = (record.get(key) for key in ("messages", "text", "tools"))
+    if not record.keys() & {"messages", "text"} or not isinstance(text, str | None):
         raise ValueError(
-            f"{place}: `messages` must be a list of objects with `role` and `content`."
+            f"{place} needs a string `text` or a list `messages`, and has the fields {[*record]}."
         )
     try:
+        if not (isinstance(messages, list | None) and isinstance(tools, list | None)):
+            raise ValueError("`messages` and `tools` must be lists of objects.")
         if messages:
-            return tokenizer.encode_chat(messages, tools=fields.get("tools"))
+            return tokenizer.encode_chat([*map(_message, messages)], tools=tools)
         return tokenizer.encode(text, special_tokens=True) if text and text.strip() else []
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
+
+
+def _message(given: Any) -> dict[str, Any]:
+    """Returns a message as chat templates expect it: its content one string, and nothing null."""
+    fields = given.items() if isinstance(given, dict) else ()
+    message = {key: value for key, value in fields if value is not None}
+    content = message.get("content", "" if "tool_calls" in message else None)
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        content = "".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
+    if "role" not in message or not isinstance(content, str):
+        raise ValueError("each message needs `role` and `content`, and the content must be text.")
+    return message | {"content": content}

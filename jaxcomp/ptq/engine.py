@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.inputs import Inputs
+from jaxcomp.graph.inputs import Inputs, is_array
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.products import Product
 from jaxcomp.graph.trace import Apply, Graph, trace
@@ -87,10 +87,11 @@ class Engine:
 
     def __init__(self, apply: Apply, state: frozenset[str] = frozenset()) -> None:
         self._apply, self._state = apply, state
-        self._traces: dict[str, Traced] = {}
+        self._traces: dict[Hashable, Traced] = {}
 
     def trace(self, params: PyTree, inputs: Inputs) -> Traced:
-        key = repr((jax.tree.map(jax.typeof, params), inputs.abstract()))
+        leaves, structure = jax.tree.flatten((params, inputs.args, inputs.kwargs))
+        key = structure, *map(_signature, leaves)
         if key not in self._traces:
             graph = trace(self._apply, params, inputs)
             self._traces[key] = Traced(graph, find_weights(graph, self._state))
@@ -175,6 +176,12 @@ class Engine:
                 totals[key] = stop.add(total, stop.data, None)
                 current.resume([(_operand(product, _stacks(stop, leaves)[key]), None)])
         return totals
+
+
+def _signature(leaf: Any) -> Hashable:
+    if is_array(leaf):
+        return jax.typeof(leaf)
+    return (type(leaf), leaf) if isinstance(leaf, Hashable) else id(leaf)
 
 
 def _advance(passes: list[Batch], quantized: Reply | None, exact: Reply | None) -> Stop | None:

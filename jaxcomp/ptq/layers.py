@@ -95,8 +95,12 @@ def quantize_readers(
         if recipe.smooth and not plain:
             note = "; ".join(filter(None, [note, "only plain dense layers are smoothed"]))
         method = "rtn" if curvature is None or curvature.root is None else "gptq"
-        for ((leaf, index), matrices), (layer, dense) in zip(layers.items(), results, strict=True):
-            solution = solver.solve(recipe, matrices[member], factors, curvature)
+        scale, peers = None, [matrices[member] for matrices in layers.values()]
+        if recipe.format.scales == "tensor" and peers[1:] and len({w.dtype for w in peers}) == 1:
+            # vLLM fuses such layers, and would round them again to the largest of their scales.
+            scale = solver.common_scale(recipe, peers, factors, curvature)
+        for (leaf, index), matrix, (layer, dense) in zip(layers, peers, results, strict=True):
+            solution = solver.solve(recipe, matrix, factors, curvature, scale)
             errors = [None if e is None else float(e) for e in (solution.error, solution.rtn_error)]
             name = label(leaf, (*index, member) if len(first) > 1 else index)
             layer.reports.append(LayerReport(name, method, errors[0], errors[1], note))

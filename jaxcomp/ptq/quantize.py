@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.inputs import Inputs
@@ -123,7 +124,11 @@ def _inputs(batch: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
         raise TypeError(
             f"Each batch is a tuple of inputs, not a {type(batch).__name__}. Pass [(x,), ...]."
         )
-    return Inputs.example("quantize", batch, kwargs)
+    inputs = Inputs.example("quantize", batch, kwargs)
+    if inputs.arrays() and not any(array.size for array in inputs.arrays()):
+        raise ValueError("A batch is empty.")
+    # A data loader may fill the same buffer again.
+    return inputs.map(lambda array: array.copy() if isinstance(array, np.ndarray) else array)
 
 
 def _reasons(weights: Weights, recipe: Recipe) -> dict[str, str]:

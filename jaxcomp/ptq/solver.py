@@ -72,8 +72,25 @@ def factor(
 
 
 @jax.jit(static_argnums=0)
+def common_scale(
+    recipe: Recipe,
+    weights: list[jax.Array],
+    smoothing: jax.Array | None,
+    curvature: Curvature | None,
+) -> jax.Array:
+    """Returns one scale for all of several matrices."""
+    rows = jnp.concat(weights).astype(jnp.float32) * (1 if smoothing is None else smoothing)
+    importance = curvature.diagonal[None] if curvature is not None and recipe.search else None
+    return schemes.fit(rows[:, None], recipe.format, weights[0].dtype, importance)[0]
+
+
+@jax.jit(static_argnums=0)
 def solve(
-    recipe: Recipe, weight: jax.Array, smoothing: jax.Array | None, curvature: Curvature | None
+    recipe: Recipe,
+    weight: jax.Array,
+    smoothing: jax.Array | None,
+    curvature: Curvature | None,
+    given_scale: jax.Array | None = None,
 ) -> Solution:
     """Rounds an [outputs, inputs] weight. Scales and `values` are in the weight's dtype."""
     scheme, dtype, (outputs, inputs) = recipe.format, weight.dtype, weight.shape
@@ -86,7 +103,9 @@ def solve(
         return scheme.grid.encode(groups, scale, zero).reshape(weight.shape)
 
     scale, zero = plain = schemes.fit(groups, scheme, dtype)
-    if curvature is not None and recipe.search:
+    if given_scale is not None:
+        scale = given_scale
+    elif curvature is not None and recipe.search:
         scale, zero = schemes.fit(
             groups, scheme, dtype, curvature.diagonal.reshape(groups[0].shape)
         )

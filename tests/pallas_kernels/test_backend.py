@@ -98,3 +98,9 @@ def test_a_jax_without_triton_takes_the_reference(monkeypatch):
 def test_forcing_triton_on_a_t4_names_the_cause():
     with described(T4), pytest.raises(ValueError, match=r"capability 8\.0 or more.*Tesla T4"):
         backend.choose("gpu", X)
+
+
+def test_the_environment_can_turn_the_kernels_off(monkeypatch):
+    monkeypatch.setenv("JAXCOMP_IMPLEMENTATION", "reference")
+    with described(H100):
+        assert kernel_calls("cuda") == 0

@@ -144,3 +144,37 @@ def test_generate_prints_the_greedy_answer_to_a_chat(small, capsys):
     tokenizer = Tokenizer(Checkpoint(small))
     best = log_probabilities(small, np.array([tokenizer.encode("<s>user: hi\n")]))[0, -1].argmax()
     assert capsys.readouterr().out == tokenizer.decode([int(best)]) + "\n"
+
+
+def test_layers_that_vllm_fuses_share_their_fp8_scale(model, tmp_path):
+    assert tiny_llm.quantize(model, tmp_path, "--scheme", "fp8", "--fast") == 0
+    scales = [
+        w.scale.item() for w in paths.packed(jaxcomp.llm.load(tmp_path)[1]["layers"][0]).values()
+    ]
+    assert len(scales) == 7 and len(set(scales)) <= 4
+    assert all(layer["error"] < layer["rtn_error"] for layer in tiny_llm.report(tmp_path)["layers"])
+
+
+def test_calibration_that_would_not_fit_is_cut_or_refused(model, tmp_path, monkeypatch, capsys):
+    sequence = 64 * 2 * (64 + 64) * 4  # Tokens, streams, features and bytes.
+    monkeypatch.setattr(calibration, "_memory", lambda: 2 * 3 * sequence)
+    assert tiny_llm.quantize(model, tmp_path / "a") == 1
+    assert "--samples to 3" in capsys.readouterr().err
+    monkeypatch.setattr(calibration, "default_amount", lambda _: (4, 64))
+    arguments = model, "--out", tmp_path / "a", "--calibration", model / "text.txt"
+    assert main(["quantize", *map(str, arguments)]) == 0
+    assert "Using 3." in capsys.readouterr().err
+    assert tiny_llm.report(tmp_path / "a")["calibration"]["sequences"] == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"is_causal": False}, "is_causal"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ({"max_position_embeddings": 16}, "context is 16"),
+    ],
+)
+def test_what_would_be_computed_wrongly_is_refused(tmp_path, capsys, change, message):
+    assert tiny_llm.quantize(tiny_llm.write(tmp_path / "model", **change), tmp_path / "out") == 1
+    assert message in capsys.readouterr().err

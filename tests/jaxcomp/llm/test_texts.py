@@ -37,6 +37,16 @@ def test_text_and_json_lines_as_any_editor_saves_them(read, mark, newline):
     assert read("a.JSONL", mark + (2 * newline).join(map(json.dumps, RECORDS))) == EXPECTED
 
 
+def test_messages_in_parts_and_null_fields(read):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    turns = {"role": "u", "content": parts}, {"role": "v", "content": None, "tool_calls": [{}]}
+    lines = json.dumps({"text": None}), json.dumps({"messages": turns[:1]})
+    assert read("a.jsonl", "\n".join([*lines, json.dumps({"messages": turns[1:]})])) == [
+        "u: ab\n",
+        "v: \n",
+    ]
+
+
 def test_parquet(read, tmp_path):
     rows = [{"text": None, "messages": None, **record} for record in RECORDS]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
@@ -54,8 +64,13 @@ def test_parquet(read, tmp_path):
         ("a.jsonl", '{"messages": [{"from": "a"}]}', "`role` and `content`"),
         ("a.jsonl", r'{"text": "\ud800"}', "Line 1 .* surrogate"),
         ("a.parquet", "text", "not a readable Parquet file"),
+        ("a.jsonl", '{"messages": [{"role": "u", "value": "a"}]}', "`role` and `content`"),
+        ("a.jsonl", '{"messages": [{"role": "u", "content": [{"image": 1}]}]}', "must be text"),
+        ("a.jsonl", '{"messages": [], "tools": "[]"}', "must be lists"),
+        ("a.json", '[{"text": "a"}]', "one object on each line"),
+        ("a.json.gz", b"\x1f\x8b", "Unpack it"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_bad_files_are_named(read, name, content, message):
     with pytest.raises(ValueError, match=message):

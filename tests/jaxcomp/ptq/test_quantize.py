@@ -160,6 +160,8 @@ def test_a_scanned_stack_gives_what_its_layers_would_apart(scheme):
     apply, params, report = run(scanned, {"w": np.stack(layers)}, X, scheme=scheme)
     expected_apply, expected, _ = run(apart, layers, X, scheme=scheme)
     assert list(report) == ["w[2]", "w[1]", "w[0]"]
+    costs = jaxcomp.summary(apply, params, X), jaxcomp.summary(expected_apply, expected, X)
+    assert costs[0].macs == 3 * X.size * 32 and costs[0].bops == costs[1].bops
     np.testing.assert_array_equal(params["w"].codes(), [each.codes() for each in expected])
     np.testing.assert_array_equal(params["w"].scale, [each.scale for each in expected])
     assert_close(jax.jit(apply)(params, X)[0], jax.jit(expected_apply)(expected, X))
@@ -241,7 +243,21 @@ def test_bad_options_are_refused(inputs, options, message):
         run(mlp, mlp_params(inputs, 4), normal(0, 2, inputs), **options)
 
 
+def test_batches_of_any_size_from_one_buffer():
+    def reused():
+        buffer = np.zeros_like(X)
+        for start, stop in ((0, 100), (100, 256)):
+            buffer[: stop - start] = X[start:stop]
+            yield (buffer[: stop - start],)
+
+    rows, floats = [], {"fc1": PARAMS["fc1"]}
+    _, params = jaxcomp.quantize(mlp, floats, reused(), fast=True, report=rows.append)
+    assert rows[0].error == mean_square(mlp(floats, X) - mlp(expanded(params), X))
+
+
 def test_bad_data_is_refused():
+    with pytest.raises(ValueError, match="A batch is empty"):
+        run(mlp, PARAMS, X[:0])
     with pytest.raises(ValueError, match="input of fc1/w holds a NaN"):
         run(mlp, PARAMS, np.where(X[3, 3] == X, np.nan, X))
     with pytest.raises(ValueError, match="weight fc1/w holds a NaN"):
@@ -293,7 +309,7 @@ class Stack(nnx.Module):
         self.layers = nnx.vmap(lambda key: nnx.Linear(32, 32, rngs=nnx.Rngs(key)))(
             jax.random.split(rngs(), 2)
         )
-        self.norm = nnx.BatchNorm(32, use_running_average=True, rngs=rngs)
+        self.norm = nnx.BatchNorm(32, rngs=rngs)
 
     def __call__(self, x):
         step = nnx.scan(lambda x, layer: nnx.relu(layer(x)), out_axes=nnx.Carry)
@@ -304,6 +320,7 @@ def test_nnx_in_a_scan(tmp_path):
     module = Stack(nnx.Rngs(0))
     model = jaxcomp.nnx.quantize(module, [(X,)], scheme="w8a8")
     output = nnx.jit(lambda model: model(X))(model)
+    module.eval()
     assert 0 < error(output, module(X)) < 1e-3
     jaxcomp.nnx.save(tmp_path, model)
     assert_close(jaxcomp.nnx.load(tmp_path, module)(X), output, 0.02)
