@@ -75,20 +75,21 @@ def quantize(
     count, length = usual_samples if samples is None else samples, length or usual_length
     config.check_length(length)
     data = calibration.from_file(text, tokenizer, count, length) if text else None
-    lengths = [*map(len, data.sequences)] if data else [length] * count
-    streams = 2 if recipe.correction else 1
-    samples = calibration.samples_that_fit(checkpoint, lengths, streams, samples is not None)
-    data = data and data._replace(sequences=data.sequences[:samples])
+    writes = tokenizer.first is not None and calibration.rows_that_fit(checkpoint, length)
+    if data or writes:
+        lengths = [*map(len, data.sequences)] if data else [length] * count
+        streams = 2 if recipe.correction else 1
+        count = calibration.samples_that_fit(checkpoint, lengths, streams, samples is not None)
+    data = data and data._replace(sequences=data.sequences[:count])
 
     with output.drafting(folder, config.depth + 1, _size(checkpoint, recipe, chosen)) as draft:
         settings = compressed_tensors.to_config(recipe.format, recipe.group_size, ignored)
         draft.write_json("config.json", {**checkpoint.raw_config, "quantization_config": settings})
         draft.copy_companions(checkpoint.source)
-        writes = tokenizer.first is not None and calibration.rows_that_fit(checkpoint, length)
-        if data is None and not samples and not writes:
+        if data is None and not count and not writes:
             LOG.warning("This model cannot write text here. Pass --calibration to measure KL.")
             data = Calibration([], [], False)
-        data = data or calibration.from_model(checkpoint, tokenizer, samples, length, seed, track)
+        data = data or calibration.from_model(checkpoint, tokenizer, count, length, seed, track)
         layers, scores = _quantize_blocks(checkpoint, recipe, chosen, data, length, draft, track)
         report = {
             "jaxcomp_report_version": REPORT_VERSION,
