@@ -16,6 +16,8 @@ from jaxcomp.llm.config import Config
 from jaxcomp.llm.decoder import Cache, Params
 from jaxcomp.llm.tokenizer import Tokenizer
 
+_STAGES, _LEAST_GROWTH = 4, 128
+
 
 def continuation(
     config: Config,
@@ -29,9 +31,14 @@ def continuation(
     ends = {name: part for name, part in params.items() if name != "layers"}
     dtype = decoder.working_dtype(ends["embed_tokens"]["weight"].dtype)
     batch, length = prompts.shape
-    caches = [Cache.empty(config, batch, length + steps, dtype) for _ in config.windows]
-    tokens, start = jnp.asarray(prompts), 0
-    for _ in range(steps):
+    caches = [Cache.empty(config, batch, 0, dtype) for _ in config.windows]
+    tokens, start, room = jnp.asarray(prompts), 0, 0
+    for step in range(steps):
+        if length + step > room:
+            # Each step reads the whole cache, so it grows in a few stages.
+            room = min(length + step + max(steps // _STAGES + 1, _LEAST_GROWTH), length + steps)
+            for i, cache in enumerate(caches):
+                caches[i] = _grown(cache, room)
         x = _embed(ends, tokens, dtype)
         # One block is compiled, not the whole depth.
         for i, (layer, window) in enumerate(zip(params["layers"], config.windows, strict=True)):
@@ -39,6 +46,12 @@ def continuation(
         start += tokens.shape[1]
         tokens = _pick(config, ends, x, temperature, key, start)
         yield np.asarray(tokens)[:, 0]
+
+
+@jax.jit(static_argnums=1)
+def _grown(cache: Cache, positions: int) -> Cache:
+    added = [(0, 0), (0, 0), (0, positions - cache.keys.shape[2]), (0, 0)]
+    return Cache(*(jnp.pad(each, added) for each in cache))
 
 
 @jax.jit(static_argnums=2)

@@ -128,7 +128,8 @@ def test_samples_follow_the_model(model):
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_the_cache_gives_what_a_whole_pass_does(small, tmp_path, quantized):
+def test_the_cache_gives_what_a_whole_pass_does(small, tmp_path, monkeypatch, quantized):
+    monkeypatch.setattr(generation, "_LEAST_GROWTH", 4)
     floats = {name: tensor for name, tensor in tiny_llm.weights().items() if "bias" not in name}
     mistral = {"model_type": "mistral", "architectures": None, "sliding_window": 4}
     folder = small if quantized else tiny_llm.write(tmp_path / "model", floats, **mistral)
