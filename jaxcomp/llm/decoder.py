@@ -140,8 +140,12 @@ def _attend(q: jax.Array, seen: Cache, positions: jax.Array, window: int | None)
     scores = jnp.einsum("bhqd,bhkd->bhqk", rows, seen.keys, preferred_element_type=jnp.float32)
     distance = jnp.tile(positions, rows.shape[2] // length)[:, None] - jnp.arange(keys)
     visible = (distance >= 0) & (distance < (window or keys))
-    weights = jax.nn.softmax(jnp.where(visible, scores * size**-0.5, -jnp.inf)).astype(q.dtype)
-    mixed = jnp.einsum("bhqk,bhkd->bhqd", weights, seen.values, preferred_element_type=jnp.float32)
+    scores = scores * size**-0.5 + jnp.where(visible, 0, -jnp.inf)
+    # Softmax, with the division left until there are fewer numbers to divide.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    operands = weights.astype(q.dtype), seen.values
+    mixed = jnp.einsum("bhqk,bhkd->bhqd", *operands, preferred_element_type=jnp.float32)
+    mixed /= weights.sum(-1, keepdims=True)
     return (
         mixed.astype(q.dtype)
         .reshape(batch, -1, length, size)
