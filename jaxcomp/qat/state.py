@@ -32,6 +32,7 @@ class Progress(NamedTuple):
 
     def __str__(self) -> str:
         parts = [self.stage_name, f"{float(self.sparsity):.0%} pruned"]
+        parts.append(f"{float(self.macs):.0%} of MACs left")
         for name, bits in (("weights", self.weight_bits), ("inputs", self.activation_bits)):
             if widths := sorted(map(int, bits.values())):
                 ends = dict.fromkeys((str(widths[0]), str(widths[-1])))

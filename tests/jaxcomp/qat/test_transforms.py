@@ -136,7 +136,7 @@ def test_wrappers_count_applied_updates():
     stages = {"length": 4, "warmup_steps": 1, "pruning_steps": 2, "pruning_periods": 1}
     steps = prune_for(8, mlp_params(4, 10, 2), inner, wrap, **stages)
     assert [dead_channels(params) for params, _, _ in steps] == [[0]] * 5 + [[5]] * 3
-    assert str(jaxcomp.progress(steps[-1][1])) == "cool-down, 50% pruned"
+    assert str(jaxcomp.progress(steps[-1][1])) == "cool-down, 50% pruned, 50% of MACs left"
 
 
 def test_state_and_frozen_layers_do_not_move():
