@@ -21,6 +21,7 @@ from benchmarks.scripts import example
 from jaxcomp import coreset
 
 EXAMPLES, EPOCHS, SEEDS, EARLY = 20_000, 20, 3, 5
+METHODS = "sampled", "acs", "redrawn"
 qat, image_data = example("coreset_qat"), example("image_data")
 Row = tuple[str, dict[str, float]]
 
@@ -84,7 +85,7 @@ def clean(data: Any, held_out: Any, seed: int) -> Iterator[Row]:
     yield "all data", trial.figures(whole, trial.teaching)
     baselines = [*fixed_scores(trial, whole)]
     for fraction in (0.3, 0.1):
-        for method in ("sampled", "acs", "redrawn", "random"):
+        for method in (*METHODS, "random"):
             run = trial.run(fraction=fraction, method=method)
             yield f"{method}, {fraction:.0%}", trial.figures(run, trial.teaching)
         for name, scores, cost in baselines:
@@ -100,22 +101,20 @@ def noisy(data: Any, held_out: Any, seed: int) -> Iterator[Row]:
     labels[redrawn] = rng.integers(image_data.CLASSES, size=len(redrawn))
     wrong = labels != data.labels
     trial = Trial(data._replace(labels=labels), held_out, seed, distil=False)
-    start = time.perf_counter()
-    suspects = coreset.find_suspects(trial.logits, *trial.data).indices
-    filtering = trial.teaching + time.perf_counter() - start
 
-    def row(name: str, before: float, **options: Any) -> Row:
+    def row(name: str, **options: Any) -> Row:
         run = trial.run(**{"fraction": 0.3} | options)
         share = np.mean([wrong[indices].mean() for _, indices, _ in run])
-        return name, trial.figures(run, before) | {"wrong labels": 100 * share}
+        return name, {"accuracy": trial.figures(run, 0)["accuracy"], "wrong labels": 100 * share}
 
     yield trial.float_row()
-    found = 100 * wrong[suspects].sum()
-    yield "suspects", {"recall": found / wrong.sum(), "precision": found / len(suspects)}
-    yield row("all data", 0, fraction=1, method="random")
-    for method in ("sampled", "acs", "redrawn"):
-        yield row(f"{method} without suspects", filtering, method=method, exclude=suspects)
-        yield row(method, trial.teaching * (method != "redrawn"), method=method)
+    yield row("all data", fraction=1, method="random")
+    yield from (row(method, method=method) for method in METHODS)
+    for threshold in (1, 3):
+        suspects = coreset.find_suspects(trial.logits, *trial.data, threshold=threshold).indices
+        found, name = 100 * wrong[suspects].sum(), f"threshold {threshold}"
+        yield name, {"recall": found / wrong.sum(), "precision": found / len(suspects)}
+        yield from (row(f"{each}, {name}", method=each, exclude=suspects) for each in METHODS)
 
 
 def main() -> None:

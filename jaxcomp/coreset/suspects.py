@@ -48,18 +48,18 @@ def find_suspects(
     batch_size: int = 256,
     sharding: jax.NamedSharding | None = None,
 ) -> Suspects:
-    """Lists the examples whose label a teacher finds less likely than another class.
+    """Lists the examples whose label a teacher doubts.
 
     The teacher must not have learned the wrong labels by heart, so stop its training early.
 
     Args:
       teacher: a `jaxcomp.Teacher`, or its logits for every example.
       inputs: as for `Coreset`, as are `labels`, `batch_size` and `sharding`.
-      threshold: a label is suspect if its probability is under this share of the highest one.
-        Lower it to list fewer right labels, and miss more wrong ones.
+      threshold: a label is suspect if its probability is under this many times that of the
+        likeliest other class. Raise it to miss fewer wrong labels, and list more right ones.
     """
-    if not 0 < threshold <= 1:
-        raise ValueError(f"threshold must be above 0 and at most 1, not {threshold}.")
+    if not 0 < threshold < np.inf:
+        raise ValueError(f"threshold must be a number above 0, not {threshold}.")
     if teacher is None:
         raise TypeError("find_suspects needs a teacher: a jaxcomp.Teacher or its logits.")
     labels = as_labels(labels)
@@ -70,10 +70,10 @@ def find_suspects(
         logits = model(*arguments) if model else rows[1]
         check_logits(logits, "The teacher", reader.batch_size, labels.max())
         chances = jax.nn.softmax(logits.astype(jnp.float32))
-        own = (chances * jax.nn.one_hot(rows[0], logits.shape[1])).sum(1)
-        return own, chances.max(1), chances.argmax(1)
+        own = chances * jax.nn.one_hot(rows[0], logits.shape[1])
+        return own.sum(1), (chances - own).max(1), chances.argmax(1)
 
-    own, best, predictions = reader.map(reader.compile(judge), model, (labels, cached))
-    found = np.flatnonzero(check_finite(own) < threshold * best)
+    own, rival, predictions = reader.map(reader.compile(judge), model, (labels, cached))
+    found = np.flatnonzero(check_finite(own) < threshold * rival)
     found = found[np.argsort(own[found], stable=True)]
     return Suspects(found, labels[found], predictions[found], own[found])

@@ -171,6 +171,15 @@ def test_wrong_labels_are_listed_and_never_chosen():
     assert not set(first(filtered)) & set(wrong)
 
 
+def test_the_threshold_is_on_the_odds_against_the_likeliest_other_class():
+    logits = np.log([[0.1, 0.6, 0.3], [0.3, 0.5, 0.2], [0.6, 0.3, 0.1], [0.8, 0.1, 0.1]])
+    for threshold, count in {0.1: 0, 0.5: 1, 1: 2, 3: 3, 9: 4}.items():
+        suspects = find_suspects(logits, (), np.zeros(4, int), threshold=threshold)
+        assert suspects.indices.tolist() == [*range(count)]
+    with pytest.raises(ValueError, match="above 0"):
+        find_suspects(logits, (), np.zeros(4, int), threshold=np.nan)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
