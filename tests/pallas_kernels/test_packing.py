@@ -14,7 +14,7 @@ def big_integer_pack(codes, bits):
 @pytest.mark.parametrize("bits", [*range(1, 18), 31])
 def test_words_match_a_big_integer_and_unpack_again(bits):
     rng = np.random.default_rng(bits)
-    batches = [rng.integers(0, 2**bits, (2, 2, count), np.uint32) for count in (32, 77)]
+    batches = [rng.integers(0, 2**bits, (2, 2, count), np.uint32) for count in (32, 77, 141)]
     for codes in batches:
         codes[0, 0] = 2**bits - 1
 
