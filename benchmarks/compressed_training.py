@@ -10,6 +10,7 @@ import itertools
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -106,10 +107,10 @@ def wgan(data: Path, out: Path) -> None:
     print(f"Accuracy {classifier.score(real, test.labels):.1%}.")
     print(f"Training images: {distance(known[:10_000]):.2f}", flush=True)
     for seed, bits in itertools.product(range(SEEDS), (32, 5)):
+        start = time.perf_counter()
         run("wgan.py", folder := out / f"{bits}-{seed}", bits, seed, "--data", data)
-        print(
-            f"seed {seed}, {bits} bits: {distance(np.load(folder / 'samples.npy')):.2f}", flush=True
-        )
+        seconds, score = time.perf_counter() - start, distance(np.load(folder / "samples.npy"))
+        print(f"seed {seed}, {bits} bits: {score:.2f} after {seconds:.0f} s", flush=True)
 
 
 def main() -> None:

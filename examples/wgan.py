@@ -72,6 +72,6 @@ def main(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = data_parallel.parser(__doc__, "out/wgan", bits=5, steps=4000)
+    parser = data_parallel.parser(__doc__, "out/wgan", bits=5, steps=10_000)
     parser.add_argument("--data", type=Path, help="a folder of Fashion-MNIST's or CIFAR-10's files")
     data_parallel.run(main, parser.parse_args())
