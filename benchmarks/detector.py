@@ -18,7 +18,7 @@ import optax
 from flax.training.train_state import TrainState
 
 import jaxcomp
-from benchmarks import step_time, timing
+from benchmarks import stages, timing
 from benchmarks.scripts import example
 
 script = example("compress_detector")
@@ -28,10 +28,10 @@ NET, BATCH = script.yolo.Detector(), script.draw(np.random.default_rng(0), 4)
 
 def initial_variables() -> Any:
     shapes = jax.eval_shape(NET.init, jax.random.key(0), BATCH.images)
-    return jax.device_put(jax.tree.map_with_path(step_time.initial_value, shapes))
+    return jax.device_put(jax.tree.map_with_path(stages.initial_value, shapes))
 
 
-def build(compress: bool) -> tuple[step_time.Arm, float]:
+def build(compress: bool) -> tuple[stages.Arm, float]:
     """Returns the steps, and the seconds that tracing and compiling one took."""
     model, variables, tx = NET, initial_variables(), optax.adamw(1e-3)
     if compress:
@@ -40,12 +40,12 @@ def build(compress: bool) -> tuple[step_time.Arm, float]:
             model, variables, x, weights=kind, activations=kind, kwargs={"train": True}
         )
         groups = jaxcomp.linen.find_groups(model, variables, x)
-        tx = jaxcomp.geta(tx, groups, steps=step_time.STEPS, macs=0.5, multiple_of=8)
+        tx = jaxcomp.geta(tx, groups, steps=stages.STEPS, macs=0.5, multiple_of=8)
     state = TrainState.create(apply_fn=model.apply, params=variables["params"], tx=tx)
     rest, start = (variables["batch_stats"], jax.device_put(BATCH)), time.perf_counter()
     step = jax.jit(script.train_step).lower(state, *rest).compile()
     seconds = time.perf_counter() - start
-    return step_time.staged(step, state, rest, compress), seconds
+    return stages.staged(step, state, rest, compress), seconds
 
 
 def inference() -> None:
@@ -78,7 +78,7 @@ def main() -> None:
     if sys.argv[1:] in (["float"], ["geta"]):
         arm, seconds = build(sys.argv[1] == "geta")
         print(seconds)
-        return step_time.print_memory(arm)
+        return stages.print_memory(arm)
     floats, geta = (
         np.array(subprocess.check_output([sys.executable, "-m", __spec__.name, arm]).split(), float)
         for arm in ("float", "geta")

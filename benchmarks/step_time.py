@@ -7,49 +7,22 @@ per arm, on Linux: its peak over three steps once compiled, and its peak over it
 """
 
 import argparse
-import ctypes
-import functools
 import subprocess
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from benchmarks import timing
+from benchmarks.stages import STEPS, Arm, initial_value, print_memory, staged
 
-Step = Callable[[], object]
-STEPS = 1_000_000
-# Where in the default schedule each stage is timed. Every step timed as "selection" opens a pruning
-# period, which really happens ten times in a run.
-STAGES = {
-    "warm-up": 10,
-    "projection": 150_000,
-    "selection": 200_000,
-    "pruning": 200_010,
-    "cool-down": 900_000,
-}
 ARMS = ("float", "weights", "activations")
-
-
-class Arm(NamedTuple):
-    steps: dict[str, Step]  # by stage
-    buffers: float  # MiB of arguments, outputs and temporaries, by the compiler's count
 
 
 def batch() -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
     return rng.standard_normal((64, 32, 32, 3), np.float32), rng.integers(0, 10, 64)
-
-
-def initial_value(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
-    """Flax's initial values, drawn by NumPy so that compiling `init` adds nothing to a peak."""
-    if path[-1].key != "kernel":
-        return np.full(leaf.shape, path[-1].key in ("scale", "var"), np.float32)
-    deviation = np.prod(leaf.shape[:-1]) ** -0.5
-    return np.random.default_rng(0).normal(0, deviation, leaf.shape).astype(np.float32)
 
 
 def build_jax(library: str, arm: str) -> Arm:
@@ -82,51 +55,12 @@ def build_jax(library: str, arm: str) -> Arm:
     return staged(jax.jit(training.train_step).lower(state, *rest).compile(), state, rest, compress)
 
 
-def staged(step: Any, state: Any, rest: tuple[Any, ...], compress: bool) -> Arm:
-    """Returns calls of a compiled step, one for each stage if it compresses."""
-    import jax
-
-    memory = step.memory_analysis()
-    buffers = (
-        memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    )
-
-    def run(state: Any) -> Any:
-        return jax.block_until_ready(step(state, *rest))
-
-    if not compress:
-        return Arm({"": functools.partial(run, state)}, buffers / 2**20)
-    steps: dict[str, Step] = {}
-    for stage, count in STAGES.items():
-        state = state.replace(opt_state=state.opt_state._replace(count=jax.numpy.int32(count)))
-        steps[stage] = functools.partial(run, state)
-        state = run(state)[0]
-    return Arm(steps, buffers / 2**20)
-
-
 def build(library: str, arm: str) -> Arm:
     if library != "pytorch":
         return build_jax(library, arm)
     from benchmarks import torch_resnet
 
     return Arm({"": torch_resnet.train_step(arm, *batch())}, np.nan)
-
-
-def print_memory(arm: Arm) -> None:
-    """Prints the step's buffers, and the peak resident size in training and overall, in MiB."""
-
-    def peak() -> float:
-        status = Path("/proc/self/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) / 1024
-
-    step = [*arm.steps.values()][-1]
-    step()
-    until_now = peak()
-    ctypes.CDLL("libc.so.6").malloc_trim(0)  # Returns what the compiler has freed.
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    for _ in range(3):
-        step()
-    print(arm.buffers, peak(), max(peak(), until_now))
 
 
 def memory_of(library: str, arm: str) -> np.ndarray:
