@@ -119,10 +119,13 @@ def main() -> None:
     jax.jit, jax.typeof = compiling_jit, lambda x: typeof(described(x))
     from benchmarks import llamas
     from jaxcomp.llm import batching, blocks, checkpoint, job, machine, plan
-    from jaxcomp.ptq import engine, held, passes, recipe
+    from jaxcomp.ptq import engine, held, layers, passes, recipe
 
     trace = passes.Tracer.trace
     passes.Tracer.trace = lambda self, params, x: trace(self, described(params), x)
+    # The vectors that round a layer's input are joined outside `jit`, so they are left out.
+    join = layers.assemble
+    layers.assemble = lambda *given: join(*given[:3], [x._replace(rounding=None) for x in given[3]])
     with tempfile.TemporaryDirectory() as folder:
         source = checkpoint.Checkpoint(
             args.model or llamas.write_config(Path(folder), llamas.LLAMA_70B)
