@@ -54,7 +54,10 @@ def _multiply(
     rounding = jax.tree.map(lambda leaf: leaf[index], array._inputs)
     if rounding is not None:
         x = product.map_tokens(rounding, x)
-    if not product.is_plain or product.rows != array.rows or x.dtype != weight.dtype:
+    # The kernel rounds a weight to the dtype of `x` alone, so it cannot stand for a 16-bit weight
+    # that the model casts to another.
+    recast = x.dtype != weight.dtype or (array.dtype.itemsize < 4 and array.dtype != weight.dtype)
+    if not product.is_plain or product.rows != array.rows or recast:
         if rounding is not None and rounding.smoothing is not None:
             # The expanded weight has its smoothing undone.
             x = product.map_tokens(lambda t: (t * rounding.smoothing).astype(t.dtype), x)
