@@ -15,8 +15,9 @@ import jax
 import jaxcomp
 from jaxcomp.graph import paths
 from jaxcomp.graph.groups import Groups
+from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.model import Compressed
-from jaxcomp.graph.trace import Apply
+from jaxcomp.graph.trace import Apply, trace
 from jaxcomp.report.summary import Summary
 
 try:
@@ -113,7 +114,7 @@ def _pair(module: nnx.Module, returns_state: bool = True) -> tuple[Compressed, A
         if added := sorted(changed.keys() - before.keys()):
             raise ValueError(f"A compressed module cannot add variables when called: {added}.")
         if changed and not returns_state:
-            raise ValueError(f"The call updates {min(changed)}. Call .eval() on the module first.")
+            _check_idle(model, leaves, Inputs(args, kwargs), changed)
         return (output, changed) if returns_state else output
 
     leaves = paths.flatten(nnx.state(model))
@@ -122,6 +123,17 @@ def _pair(module: nnx.Module, returns_state: bool = True) -> tuple[Compressed, A
     function = dataclasses.replace(module._settings, original=apply)
     quantizers = jax.tree.map(lambda x: x[...], module.quant, is_leaf=_is_variable)
     return function, function.join(leaves, quantizers)
+
+
+def _check_idle(model: nnx.Module, leaves: Any, inputs: Inputs, changed: Iterable[str]) -> None:
+    """Refuses changes of state, but for keys that are drawn and not used, as `nnx.RNN`'s are."""
+    graph = trace(lambda own, /, *a, **k: _with_leaves(model, own)(*a, **k), leaves, inputs)
+    streams = {name for name, v in _variables(model).items() if isinstance(v, nnx.RngState)}
+    if names := set(changed) - (streams - graph.leaves_read()):
+        raise ValueError(
+            f"The call updates {min(names)}, which an exported function cannot do. If the module "
+            "is in training mode, call .eval() on it first."
+        )
 
 
 def _is_variable(node: Any) -> bool:

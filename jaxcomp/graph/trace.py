@@ -116,6 +116,14 @@ class Graph:
     def operations(self) -> Iterator[Node]:
         return operations(self.nodes)
 
+    def leaves_read(self) -> set[str]:
+        """Names the leaves that the outputs may depend on."""
+        needed = set(self.outputs)
+        for node in reversed([*self.operations()]):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+        return {name for name, value in self.leaves.items() if value in needed}
+
     def state_outputs(self, state: frozenset[str]) -> dict[int, str]:
         """Maps positions in `outputs` to the state leaves that they update.
 

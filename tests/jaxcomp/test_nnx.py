@@ -130,3 +130,14 @@ def test_nnx_in_a_scan(tmp_path):
     assert 0 < np.mean((output - module(x)) ** 2) / np.mean(module(x) ** 2) < 1e-3
     jaxcomp.nnx.save(tmp_path, model)
     assert_close(jaxcomp.nnx.load(tmp_path, module)(x), output, 0.02)
+
+
+def test_export_refuses_only_keys_that_are_used(tmp_path):
+    rngs, x, path = nnx.Rngs(0), normal(0, 2, 5, 4), tmp_path / "model"
+    layers = nnx.RNN(nnx.GRUCell(4, 8, rngs=rngs)), nnx.Dropout(0.5, rngs=rngs)
+    module = jaxcomp.nnx.pack(jaxcomp.nnx.fake_quantize(nnx.Sequential(*layers), x))
+    with pytest.raises(ValueError, match="updates layers/1/rngs/count"):
+        jaxcomp.nnx.export(path, module, x)
+    module.eval()
+    jaxcomp.nnx.export(path, module, x)
+    assert_close(jax.export.deserialize(bytearray(path.read_bytes())).call(x), module(x))
