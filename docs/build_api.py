@@ -20,7 +20,9 @@ RESULTS = [
     "jaxcomp.report.summary.LayerSummary",
     "jaxcomp.qat.state.Progress",
     "jaxcomp.comm.mean.CompressedMeanState",
+    "jaxcomp.graph.groups.Family",
     "jaxcomp.linen.CompressedModule",
+    "jaxcomp.nnx.CompressedModule",
 ]
 INTRODUCTION = """# API reference
 
@@ -58,7 +60,7 @@ def markdown(docstring: str) -> str:
     return "\n\n".join(map(paragraph, docstring.split("\n\n")))
 
 
-def describe(name: str, value: Any) -> Iterator[str]:
+def describe(name: str, value: Any, constructed: bool = True) -> Iterator[str]:
     # A default that the source names privately is shown by its value.
     constants = vars(inspect.getmodule(value))
     source = re.sub(
@@ -71,7 +73,7 @@ def describe(name: str, value: Any) -> Iterator[str]:
         yield from (signature(name, node), markdown(docstring))
         return
     methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
-    if "__init__" in methods:
+    if "__init__" in methods and constructed:
         yield signature(name, methods["__init__"], method=True)
     elif fields := [each for each in node.body if isinstance(each, ast.AnnAssign)]:
         shown = (
@@ -99,7 +101,8 @@ def page() -> str:
                 parts += describe(f"{module.__name__}.{name}", value)
     parts += ["## Results", "Functions return these. Their fields are public, and their homes not."]
     for home, _, name in (result.rpartition(".") for result in RESULTS):
-        parts += describe(name, getattr(importlib.import_module(home), name))
+        title = f"{home}.{name}".removeprefix("jaxcomp.") if home in MODULES else name
+        parts += describe(title, getattr(importlib.import_module(home), name), constructed=False)
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

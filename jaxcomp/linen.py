@@ -76,12 +76,14 @@ def _function(module: Module) -> Apply:
     return lambda tree, *args, **kwargs: module.apply(_to_variables(tree), *args, **kwargs)
 
 
-def _tracing(variables: Variables, kwargs: Kwargs) -> dict[str, Any]:
-    """Returns the `kwargs=` and `state=` with which the core can trace any mode."""
+def _tracing(variables: Variables, kwargs: Kwargs, /, **options: Any) -> dict[str, Any]:
+    """Adds to `options` the `kwargs=` and `state=` with which the core can trace any mode."""
+    if "state" in options:
+        raise TypeError('Linen needs no state=: every collection but "params" is running state.')
     # Linen falls back on the "params" stream for any other that is missing.
     supplied = {"rngs": {"params": jax.random.key(0)}}
     mutable = [name for name in variables if name != "params"] or False
-    return {
+    return options | {
         "kwargs": {**supplied, "mutable": mutable, **(kwargs or {})},
         "state": lambda tree: {name: name == _STATE for name in tree},
     }
@@ -96,7 +98,7 @@ def fake_quantize(
 ) -> tuple[CompressedModule, dict[str, Any]]:
     """See `jaxcomp.fake_quantize`. `variables["params"]` becomes `{"model": ..., "quant": ...}`."""
     apply, tree = _function(module), _to_tree(variables)
-    options |= _tracing(variables, kwargs)
+    options = _tracing(variables, kwargs, **options)
     return _wrap(*jaxcomp.fake_quantize(apply, tree, *inputs, **options))
 
 
@@ -136,7 +138,7 @@ def quantize(
     **options: Any,
 ) -> tuple[CompressedModule, dict[str, Any]]:
     """See `jaxcomp.quantize`."""
-    options |= _tracing(variables, kwargs)
+    options = _tracing(variables, kwargs, **options)
     return _wrap(*jaxcomp.quantize(_function(module), _to_tree(variables), batches, **options))
 
 

@@ -73,7 +73,7 @@ def compressed_mean(
       axis_name: the mesh axis of the workers, or a tuple of axes.
       bits: 2 to 8, with the sign, or 32 for float. A tree like the parameters, or a prefix of one,
         gives each leaf its own; `choose_bits` makes one.
-      key: the seed of the rounding, the same on every worker. By default, `jax.random.key(0)`.
+      key: a JAX key for the rounding, the same on every worker. By default, `jax.random.key(0)`.
       levels: "fitted" ones have the least variance on recent gradients. The others are baselines.
       layer_type: maps a leaf's name to a label, and leaves with one label share their levels. By
         default, they do if their names differ only in digits.
@@ -85,6 +85,8 @@ def compressed_mean(
     """
     widths = layout.check_bits(bits)
     backend.check_name(implementation)
+    if not (layer_type is None or callable(layer_type)):
+        raise TypeError(f"layer_type must be a function of a leaf's name, not {layer_type!r}.")
     for name, value, choices in (
         ("levels", levels, get_args(Levels)),
         ("pattern", pattern, (None, *get_args(Pattern))),

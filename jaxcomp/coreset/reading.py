@@ -130,6 +130,17 @@ def check_logits(logits: Any, whose: str, batch_size: int, highest_label: int) -
     return logits
 
 
+def check_pair(logits: Any, teacher_logits: Any) -> None:
+    shape, theirs = np.shape(logits), np.shape(teacher_logits)
+    if shape != theirs:
+        raise ValueError(f"logits are {shape}, but the teacher's are {theirs}.")
+    if shape[-1:] == (1,):
+        raise ValueError(
+            f"logits of shape {shape} have one class, whose softmax is always 1. For a binary "
+            "head, put a column of zeros before them."
+        )
+
+
 def check_finite(scores: np.ndarray) -> np.ndarray:
     if len(bad := np.flatnonzero(~np.isfinite(scores))):
         raise ValueError(

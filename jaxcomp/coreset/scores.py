@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.coreset.reading import as_labels
+from jaxcomp.coreset.reading import as_labels, check_pair
 
 # The weight of the error-vector score, given the share of the run that is done.
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -28,13 +28,17 @@ def error_vector_scores(logits: Any, labels: Any) -> jax.Array:
     """Returns the distance from each softmax to its one-hot label.
 
     This is the norm of the label loss's gradient at the logits. After a few epochs on all the data
-    it is the EL2N baseline (Paul et al., arXiv 2107.07075).
+    it is the EL2N baseline (Paul et al., arXiv 2107.07075). A label that is no class scores NaN.
     """
-    return jnp.linalg.norm(_softmax(logits) - jax.nn.one_hot(labels, logits.shape[-1]), axis=-1)
+    if np.shape(labels) != logits.shape[:-1]:
+        raise ValueError(f"labels are {np.shape(labels)}, not one for each row of {logits.shape}.")
+    hot = jax.nn.one_hot(labels, logits.shape[-1])
+    return jnp.where(hot.any(-1), jnp.linalg.norm(_softmax(logits) - hot, axis=-1), jnp.nan)
 
 
 def disagreement_scores(logits: Any, teacher_logits: Any) -> jax.Array:
     """Returns the distance between the two softmaxes: the norm of distillation's gradient."""
+    check_pair(logits, teacher_logits)
     return jnp.linalg.norm(_softmax(logits) - _softmax(teacher_logits), axis=-1)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from flax.core import FrozenDict
 
-from jaxcomp.coreset.reading import Reader, in_evaluation_mode
+from jaxcomp.coreset.reading import Reader, check_pair, in_evaluation_mode
 from jaxcomp.graph.model import has_quantizers
 
 
@@ -22,10 +22,7 @@ def distillation_loss(
     and passes no gradient to the teacher. Both sets of logits are divided by `temperature`, and the
     loss is multiplied by its square, which keeps the gradient's size.
     """
-    if logits.shape != teacher_logits.shape:
-        raise ValueError(
-            f"logits are {logits.shape}, but the teacher's are {teacher_logits.shape}."
-        )
+    check_pair(logits, teacher_logits)
     if isinstance(temperature, int | float) and not temperature > 0:
         raise ValueError(f"temperature must be above 0, not {temperature}.")
     own, theirs = (jnp.asarray(x, jnp.float32) / temperature for x in (logits, teacher_logits))
@@ -105,4 +102,8 @@ def split(teacher: Any, size: int) -> tuple[Teacher | None, np.ndarray | None]:
         )
     if teacher.ndim != 2 or len(teacher) != size:
         raise ValueError(f"The teacher's logits are {teacher.shape}, not ({size}, classes).")
-    return None, np.asarray(teacher)
+    logits = np.asarray(teacher)
+    first = logits[:1024].astype(np.float32)
+    if (first >= 0).all() and np.allclose(first.sum(1), 1, atol=0.01):
+        raise ValueError("The teacher's rows are probabilities. Pass their logarithms.")
+    return None, logits

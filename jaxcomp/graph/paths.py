@@ -59,7 +59,7 @@ def masked(tree: PyTree, mask: Any) -> frozenset[str]:
         )
     except ValueError as error:
         raise ValueError(f"The state= mask does not fit the model's params: {error}") from error
-    return frozenset(name for name, flag in flatten(flags).items() if flag)
+    return frozenset(_marked(flatten(flags), "state"))
 
 
 def hidden(tree: PyTree) -> list[str]:
@@ -89,7 +89,17 @@ def by_prefix(given: Mapping[str, Any], tree: PyTree, option: str) -> dict[str, 
 def selected(tree: PyTree, mask: Any, option: str) -> list[str]:
     """Like `masked`, but goes by names alone, so a mask fits a tree with or without its boxes."""
     flags = flatten(mask(tree) if callable(mask) else mask)
-    return [name for name, flag in by_prefix(flags, tree, option).items() if flag]
+    return _marked(by_prefix(flags, tree, option), option)
+
+
+def _marked(flags: Mapping[str, Any], option: str) -> list[str]:
+    for flag in flags.values():
+        if getattr(flag, "size", 1) != 1 or flag not in (False, True):
+            raise ValueError(
+                f"{option} takes True and False, in a tree like the parameters or a prefix of one, "
+                f"or a function that returns such a tree. It holds {flag!r}."
+            )
+    return [name for name, flag in flags.items() if flag]
 
 
 def matching(

@@ -42,7 +42,11 @@ def shrink(apply: Apply, params: PyTree, groups: Groups) -> tuple[Apply, PyTree]
 
     alive = _alive(groups, leaves)
     if alive.all():
-        warnings.warn("No group is zero, so shrink removed nothing.", stacklevel=2)
+        warnings.warn(
+            "No group is zero, so shrink removed nothing. The run may have stopped early, these "
+            "weights may be an average, or a transform may follow geta or prune in the chain.",
+            stacklevel=2,
+        )
         return model, params
     kept, by_step = ({k: dict(v) for k, v in each.items()} for each in (model.kept, model.by_step))
     indices: dict[str, dict[int, np.ndarray]] = {}

@@ -176,7 +176,7 @@ def adafactor(
       weight_decay: each step takes `learning_rate * weight_decay` of a weight off, as in AdamW.
       weight_decay_mask: the leaves that decay: a boolean tree, a prefix of one, or a function.
       stochastic_rounding: whether 16-bit weights are rounded by `jaxcomp.stochastic_rounding`.
-      key: the seed of that rounding.
+      key: a JAX key for that rounding.
 
     Returns:
       A transform whose `update` needs `params`. Updates have the gradients' dtypes.

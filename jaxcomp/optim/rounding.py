@@ -28,7 +28,7 @@ def stochastic_rounding(key: jax.Array | None = None) -> optax.GradientTransform
     that `optax.apply_updates` can add without loss. Wider weights are left alone.
 
     Args:
-      key: the seed of the rounding, by default `jax.random.key(0)`. Replicas need the same one.
+      key: a JAX key for the rounding, by default `jax.random.key(0)`. Replicas need the same one.
 
     Returns:
       A transform whose `update` needs `params`.

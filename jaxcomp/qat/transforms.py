@@ -1,6 +1,7 @@
 """`geta` and `prune`, the optax transforms."""
 
-from typing import Literal
+import warnings
+from typing import Any, Literal
 
 import optax
 
@@ -87,7 +88,19 @@ def geta(
         raise ValueError(f"Give one budget for the widths, not {' and '.join(given)}.")
     shares = {"sparsity": sparsity, "macs": macs, "bops": bops, "bytes": bytes}
     budget = shares, multiple_of, max_pruned
-    return _transform(inner, groups, schedule, budget, rule, quantizer_optimizer, ranges, mean_bits)
+    tx = _transform(inner, groups, schedule, budget, rule, quantizer_optimizer, ranges, mean_bits)
+
+    def init(params: optax.Params) -> optax.OptState:
+        state: Any = tx.init(params)
+        if activation_bits is not None and not state.compression.activation_bits:
+            warnings.warn(
+                "activation_bits has no effect, because no layer's input is quantized. Pass "
+                "activations=jaxcomp.LearnedBits() to fake_quantize.",
+                stacklevel=2,
+            )
+        return state
+
+    return optax.GradientTransformationExtraArgs(init, tx.update)
 
 
 def prune(
@@ -128,6 +141,8 @@ def _transform(
     ranges: dict[str, tuple[int, int]] | None,
     mean_bits: float | None,
 ) -> optax.GradientTransformationExtraArgs:
+    if not hasattr(inner, "update"):
+        raise TypeError(f"inner must be an optimizer, such as optax.adam(1e-3), not {inner!r}.")
     if not isinstance(groups, Groups):
         raise TypeError(f"groups must come from find_groups, not be a {type(groups).__name__}.")
     if not groups._costs.layers:

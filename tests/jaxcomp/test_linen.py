@@ -73,3 +73,8 @@ def test_linen_with_partitioned_parameters(tmp_path):
     small, small_variables = jaxcomp.linen.load(tmp_path, original)
     assert small_variables["params"]["model"]["layers_0"]["kernel"].shape == (4, 3)
     assert_close(small.apply(small_variables, x), module.apply(variables, x))
+
+
+def test_a_state_mask_is_refused():
+    with pytest.raises(TypeError, match="needs no state="):
+        jaxcomp.linen.fake_quantize(nn.Dense(2), {"params": {}}, X, state=True)

@@ -147,6 +147,8 @@ def test_mistakes_are_named():
     ):
         with pytest.raises(ValueError, match=message):
             jaxcomp.compressed_mean("d", **options).init(w)
+    with pytest.raises(TypeError, match="layer_type must be a function"):
+        jaxcomp.compressed_mean("d", layer_type={"a": "dense"})
 
 
 def test_parameters_that_another_axis_splits_are_refused():

@@ -93,3 +93,6 @@ def test_mistakes_are_named():
         jaxcomp.averaged_params(jaxcomp.qoda(averaging=None).init(jnp.ones(1)))
     with pytest.raises(ValueError, match="maximize has no entry for x"):
         play(jaxcomp.qoda(maximize={"z": True}), 1)
+    for names in ("y", {"y"}, {"x": -1, "y": 1}):
+        with pytest.raises(ValueError, match="maximize takes True and False"):
+            play(jaxcomp.qoda(maximize=names), 1)

@@ -70,3 +70,16 @@ def test_each_class_keeps_its_share_of_its_best(seed):
         members, kept = ([i for i in each if labels[i] == label] for each in (pool, chosen))
         assert abs(len(kept) - len(members) * len(chosen) / len(pool)) < 1
         assert kept == sorted(members[: len(kept)])
+
+
+def test_what_would_give_a_plausible_wrong_answer_is_refused():
+    logits, labels = normal(0, 8, 3), np.arange(8) % 3
+    with pytest.raises(ValueError, match="one for each row"):
+        coreset.error_vector_scores(logits, labels[:, None])
+    assert np.isnan(coreset.error_vector_scores(logits[:3], [-1, 2, 3])).tolist() == [1, 0, 1]
+    with pytest.raises(ValueError, match="the teacher's are"):
+        coreset.disagreement_scores(logits, logits[0])
+    with pytest.raises(ValueError, match="one class"):
+        jaxcomp.distillation_loss(logits[:, :1], logits[:, :1])
+    with pytest.raises(ValueError, match="probabilities"):
+        coreset.find_suspects(jax.nn.softmax(logits), (), labels)

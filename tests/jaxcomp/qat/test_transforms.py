@@ -258,3 +258,10 @@ def test_misuse_is_named():
         optax.masked(tx, {"fc1": False, "fc2": True}).init(params)
     with pytest.raises(ValueError, match="found 0"):
         jaxcomp.progress(optax.sgd(0.1).init(params))
+    with pytest.raises(TypeError, match="inner must be an optimizer"):
+        jaxcomp.prune(optax.sgd, groups, steps=9)
+    with pytest.raises(ValueError, match="state takes True and False"):
+        jaxcomp.find_groups(mlp, params, X, state="fc1")
+    _, params = jaxcomp.fake_quantize(mlp, params, X)
+    with pytest.warns(UserWarning, match="activation_bits has no effect"):
+        jaxcomp.geta(optax.sgd(0.1), groups, steps=20, activation_bits=8).init(params)
