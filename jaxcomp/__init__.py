@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from jaxcomp.qat.transforms import geta, prune
     from jaxcomp.report.summary import summary
 
+__version__ = "0.2.0"
+
 __all__ = [
     "LSQ",
     "FactorAxes",

@@ -118,10 +118,10 @@ def find_groups(
 
 
 def shrink(
-    module: Module, variables: Variables, groups: Groups
+    module: Module, variables: Variables, groups: Groups, **options: Any
 ) -> tuple[CompressedModule, dict[str, Any]]:
     """See `jaxcomp.shrink`. Pass every collection, so that running statistics are cut too."""
-    return _wrap(*jaxcomp.shrink(_function(module), _to_tree(variables), groups))
+    return _wrap(*jaxcomp.shrink(_function(module), _to_tree(variables), groups, **options))
 
 
 def pack(module: Module, variables: Variables) -> tuple[CompressedModule, dict[str, Any]]:

@@ -174,9 +174,9 @@ def find_groups(
     return dataclasses.replace(groups, _nested=isinstance(module, CompressedModule))
 
 
-def shrink(module: nnx.Module, groups: Groups) -> nnx.Module:
+def shrink(module: nnx.Module, groups: Groups, **options: Any) -> nnx.Module:
     """See `jaxcomp.shrink`."""
-    return _wrap(module, *jaxcomp.shrink(*_pair(module), groups))
+    return _wrap(module, *jaxcomp.shrink(*_pair(module), groups, **options))
 
 
 def pack(module: nnx.Module) -> CompressedModule:
