@@ -23,8 +23,10 @@ class Calibration(NamedTuple):
     held_out: bool
 
 
-def from_file(path: Path, tokenizer: Tokenizer, samples: int, length: int) -> Calibration:
-    found = texts.read(path, tokenizer, samples + HELD_OUT, length)
+def from_file(
+    path: Path, tokenizer: Tokenizer, samples: int, length: int, column: str | None = None
+) -> Calibration:
+    found = texts.read(path, tokenizer, samples + HELD_OUT, length, column)
     texts.require(path, len(found), max(samples, 1), length, "--samples")
     if (tokens := sum(map(len, found[:samples]))) < samples * length // 4:
         LOG.warning(

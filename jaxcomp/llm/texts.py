@@ -15,7 +15,9 @@ _ARCHIVES = ".gz", ".bz2", ".xz", ".zst", ".zip"
 _MARGIN = 1024
 
 
-def read(path: Path, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
+def read(
+    path: Path, tokenizer: Tokenizer, count: int, length: int, column: str | None = None
+) -> list[list[int]]:
     """Returns a file's first `count` sequences, or as many as it has.
 
     Plain text is cut into consecutive windows of `length` tokens, with no special tokens. A record
@@ -30,6 +32,8 @@ def read(path: Path, tokenizer: Tokenizer, count: int, length: int) -> list[list
         if suffix != ".parquet" and suffix not in _JSON_LINES:
             return _windows(path, tokenizer, count, length)
         records = _rows(path) if suffix == ".parquet" else _lines(path)
+        if column:
+            records = ((place, {"text": record[column]}) for place, record in records)
         sequences = (_encode(tokenizer, *record)[:length] for record in records)
         return list(itertools.islice(filter(None, sequences), count))
     except UnicodeDecodeError as error:
