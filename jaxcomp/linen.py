@@ -154,10 +154,19 @@ def save(directory: str | os.PathLike[str], module: Module, variables: Variables
 
 
 def load(
-    directory: str | os.PathLike[str], module: nn.Module, *, verify: bool = True
+    directory: str | os.PathLike[str],
+    module: nn.Module,
+    *,
+    shardings: Any = None,
+    verify: bool = True,
 ) -> tuple[Module, dict[str, Any]]:
-    """See `jaxcomp.load`. `module` is the original, at its full width."""
-    apply, tree = jaxcomp.load(directory, _function(module), verify=verify)
+    """See `jaxcomp.load`. `module` is the original, at its full width.
+
+    `shardings` is one sharding, or a tree like the variables, such as `nn.get_sharding` gives.
+    """
+    if isinstance(shardings, Mapping):
+        shardings = _to_tree(shardings)
+    apply, tree = jaxcomp.load(directory, _function(module), shardings=shardings, verify=verify)
     return _wrap(apply, tree) if isinstance(apply, Compressed) else (module, _to_variables(tree))
 
 

@@ -27,7 +27,6 @@ else:
     from flax import nnx
     from tests.jaxcomp.test_nnx import NnxNet
     module = jaxcomp.nnx.load(folder, nnx.eval_shape(lambda: NnxNet(nnx.Rngs(9))))
-    module.eval()
     norm = module.model.norm
     results = nnx.jit(lambda m: m(x))(module), norm.mean[...], norm.var[...]
 np.savez(f"{folder}/results.npz", *results)

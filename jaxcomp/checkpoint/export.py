@@ -1,15 +1,16 @@
 """Writes a model as StableHLO, which runs without its code."""
 
 import dataclasses
-import os
-import tempfile
+import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxcomp.checkpoint import hosts, program_file
+from jaxcomp.checkpoint.locations import Location, locate
 from jaxcomp.graph import probe
 from jaxcomp.graph.inputs import Inputs, is_array
 from jaxcomp.graph.model import Compressed, as_compressed
@@ -17,15 +18,18 @@ from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 
 _CURE = "Pass dynamic_batch=False to fix the shapes of the example."
+# A serialized program holds 2 GiB, of which its operations need some.
+_MOST_EMBEDDED = (1 << 31) - (1 << 24)
 
 
 def export(
-    path: str | os.PathLike[str],
+    path: Location,
     apply: Apply,
     params: PyTree,
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_batch: bool = True,
+    embed_weights: bool | None = None,
 ) -> None:
     """Writes one file that holds the program and its weights, for CPU, CUDA and TPU.
 
@@ -34,34 +38,94 @@ def export(
         model = jax.export.deserialize(bytearray(Path(path).read_bytes()))
         model.call(x)
 
+    With several processes, all of them must call this, and the first writes the file.
+
     Args:
-      path: the file. An earlier one is replaced only when the new one is complete.
+      path: the file, local or in a `gs://` or `s3://` bucket. An earlier one is replaced once the
+        new one has been read back.
       apply: the model.
       params: its parameters.
       *inputs: an example of the arrays that the exported function will take.
       kwargs: keyword arguments for `apply`, which are fixed in the file.
       dynamic_batch: let the first axis of all inputs and outputs take any size. The model must then
         treat examples independently.
+      embed_weights: whether the weights are constants of the program, which by default they are
+        up to its limit of 2 GiB. Otherwise they follow it in the file, and the call is
+        `model.call(x, weights=list(np.lib.npyio.NpzFile(path).values()))`.
     """
+    file = locate(path, "export", ["gs", "s3"])
     # Only the reference is portable.
     model = dataclasses.replace(as_compressed("export", apply, params), implementation="reference")
     example = Inputs.example("export", inputs, None).abstract()
     if not all(map(is_array, jax.tree.leaves(inputs))):
         raise TypeError("The exported function takes arrays only. Pass other arguments in kwargs=.")
-    if Path(path).is_dir():
+    if file.is_dir():
         raise IsADirectoryError(f"{path} is a folder. export writes one file.")
-    fixed, params = dict(kwargs or {}), jax.device_get(params)
-
-    def function(*args: Any) -> Any:
-        return model(jax.tree.map(jnp.asarray, params), *args, **fixed)
-
+    fixed = dict(kwargs or {})
+    embedded = _choose_embedding(params, embed_weights)
     if dynamic_batch:
         _check_independence(model, params, example, fixed)
-        function = _per_example(function)
         (batch,) = jax.export.symbolic_shape("batch")
         example = example.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype))
-    exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*example.args)
-    _write(Path(path), exported.serialize())
+
+    leaves, tree = jax.tree.flatten(params)
+    leaves = [_for_first_host(leaf) for leaf in leaves]
+    passed = {} if embedded else {i: _raw(x) for i, x in enumerate(leaves) if _fills_bytes(x)}
+
+    def function(*args: Any, weights: list[jax.Array] | None = None) -> Any:
+        given = {
+            i: x.view(jax.typeof(leaves[i]).dtype)
+            for i, x in zip(passed, weights or [], strict=True)
+        }
+        own = tree.unflatten([jnp.asarray(given.get(i, x)) for i, x in enumerate(leaves)])
+
+        def call(*args: Any) -> Any:
+            return model(own, *args, **fixed)
+
+        return (_per_example(call) if dynamic_batch else call)(*args)
+
+    with hosts.together(), jax.set_mesh(None):
+        if jax.process_index() == 0:
+            weights = list(passed.values())
+            exporter = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))
+            exported = exporter(*example.args, **({} if embedded else {"weights": weights}))
+            program_file.write(file, exported.serialize(), weights)
+
+
+def _choose_embedding(params: PyTree, asked: bool | None) -> bool:
+    size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(params))
+    if size <= _MOST_EMBEDDED or asked is False:
+        return asked is not False
+    cause = f"A program holds 2 GiB, and these weights take {size / 2**30:.2f}."
+    if asked:
+        raise ValueError(f"{cause} Pass embed_weights=False.")
+    warnings.warn(
+        f"{cause} They follow it in the file, so call it as "
+        "model.call(x, weights=list(np.lib.npyio.NpzFile(path).values())).",
+        stacklevel=3,
+    )
+    return False
+
+
+def _for_first_host(leaf: Any) -> Any:
+    """Gathers a leaf, which the other hosts let go of."""
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        data = hosts.whole(jax.random.key_data(leaf))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    values = hosts.whole(leaf)
+    return None if jax.process_index() else values
+
+
+def _fills_bytes(leaf: Any) -> bool:
+    """Whether a leaf is an array that NumPy and XLA lay out alike, unlike keys and int4."""
+    return isinstance(leaf, np.ndarray) and jax.dtypes.itemsize_bits(leaf.dtype) >= 8
+
+
+def _raw(array: np.ndarray) -> np.ndarray:
+    """Shows a dtype that .npy files have no name for, such as bfloat16, as unsigned integers."""
+    return array if array.dtype.isbuiltin == 1 else array.view(f"u{array.itemsize}")
 
 
 def _per_example(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,18 +156,11 @@ def _check_independence(
 
         return function(*args), _per_example(function)(*args)
 
-    together, apart = (probe.as_vector(x) for x in probe.precisely(both, params, few.args))
+    outputs = jax.tree.map(hosts.whole, probe.precisely(both, params, few.args))
+    together, apart = map(probe.as_vector, outputs)
     graph = model.analyse(model.split(params)[0], Inputs(few.args, kwargs)).graph
     if not probe.agree(together, apart, probe.tolerance(graph)):
         raise ValueError(
             "The model's output for one example depends on the others, as with BatchNorm in "
             f"training mode or an input without a batch axis. {_CURE}"
         )
-
-
-def _write(path: Path, data: bytearray) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_bytes(data)
-        draft.replace(path)

@@ -41,7 +41,7 @@ def record(model: Compressed, params: PyTree) -> dict[str, Any] | None:
 
 
 def example(recorded: dict[str, Any] | None) -> Inputs | None:
-    return Inputs(*skeleton.decode(recorded["example"], {})) if recorded else None
+    return Inputs(*skeleton.decode(recorded["example"])) if recorded else None
 
 
 def difference(recorded: dict[str, Any], model: Compressed, params: PyTree) -> str | None:

@@ -1,4 +1,4 @@
-"""The stored format: a versioned JSON manifest, and one flat array per dtype."""
+"""The stored format: a versioned JSON manifest, and the arrays that it describes."""
 
 import base64
 import dataclasses
@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,7 +17,7 @@ from jaxcomp.graph.model import Compressed, Masks
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Manifest:
 
     params: list[Any]  # the tree's skeleton
     custom_nodes: list[str]
-    arrays: dict[str, list[int]]  # by dtype: the length and the CRC-32
+    arrays: dict[str, list[int]]  # the joined ones, by dtype: the length and the CRC-32
     quantized: bool
     state: list[str]
     unsigned: list[str]
@@ -33,6 +34,7 @@ class Manifest:
     kept: list[list[Any]]  # the leaf, the axis, its original size, and its mask in base 64
     identity: dict[str, Any] | None
     by_step: list[list[Any]] = dataclasses.field(default_factory=list)  # as `kept`
+    modes: dict[str, dict[str, bool]] = dataclasses.field(default_factory=dict)  # by NNX submodule
 
     def to_metadata(self) -> dict[str, Any]:
         text = json.dumps(dataclasses.asdict(self), separators=(",", ":"))
@@ -44,8 +46,9 @@ class Manifest:
             raise ValueError("its settings fail their checksum")
         return cls(**json.loads(metadata["manifest"]))
 
-    def empty_arrays(self) -> dict[str, np.ndarray]:
-        return {name: np.empty(size, jnp.dtype(name)) for name, (size, _) in self.arrays.items()}
+    def joined(self) -> dict[str, jax.ShapeDtypeStruct]:
+        sizes = {name: size for name, (size, _) in self.arrays.items()}
+        return {name: jax.ShapeDtypeStruct((n,), jnp.dtype(name)) for name, n in sizes.items()}
 
     def check(self, arrays: Mapping[str, np.ndarray]) -> None:
         if _fingerprints(arrays) != self.arrays:
@@ -72,16 +75,17 @@ def _decode_masks(rows: list[list[Any]]) -> Masks:
     return masks
 
 
-def encode(model: Compressed, params: PyTree) -> tuple[Manifest, dict[str, np.ndarray]]:
+def encode(model: Compressed, params: PyTree) -> tuple[Manifest, dict[str, Any]]:
+    """Returns a model's manifest, and the arrays to store beside it."""
     encoder = skeleton.Encoder()
     tree = encoder.encode(model.join(*model.split(params)))
-    arrays = encoder.arrays()
-    if not arrays:
+    joined = encoder.joined()
+    if not joined and not encoder.apart:
         raise ValueError("params holds no arrays to save.")
     manifest = Manifest(
         params=tree,
         custom_nodes=sorted(encoder.custom),
-        arrays=_fingerprints(arrays),
+        arrays=_fingerprints(joined),
         quantized=model.quantized,
         state=sorted(model.state),
         unsigned=sorted(model.unsigned),
@@ -90,12 +94,11 @@ def encode(model: Compressed, params: PyTree) -> tuple[Manifest, dict[str, np.nd
         identity=identity.record(model, params),
         by_step=_encode_masks(model.by_step),
     )
-    return manifest, arrays
+    return manifest, joined | encoder.apart
 
 
-def decode(
-    manifest: Manifest, arrays: Mapping[str, np.ndarray], original: Apply, like: PyTree
-) -> tuple[Compressed, PyTree]:
+def decode(manifest: Manifest, original: Apply, like: PyTree) -> tuple[Compressed, PyTree]:
+    """Returns the model, and its params with a `Slot` for each array."""
     model = Compressed(
         original,
         example=identity.example(manifest.identity),
@@ -106,7 +109,7 @@ def decode(
         kept=_decode_masks(manifest.kept),
         by_step=_decode_masks(manifest.by_step),
     )
-    weights, quantizers = model.split(skeleton.decode(manifest.params, arrays))
+    weights, quantizers = model.split(skeleton.decode(manifest.params))
     if like is not None:
         leaves = paths.flatten(weights)
         _check_leaves(model, leaves, paths.flatten(like))
@@ -126,6 +129,8 @@ def _check_leaves(model: Compressed, saved: Mapping[str, Any], like: Mapping[str
     if extra := sorted(saved.keys() - like.keys()):
         raise ValueError(f"{problem} it also has {extra}.")
     for name, leaf in saved.items():
+        if isinstance(leaf, skeleton.Slot) and leaf.key:
+            leaf = dataclasses.replace(leaf, shape=leaf.shape[:-1])
         shape, expected = (
             getattr(x, "shape", ()) for x in (model.full_size(name, leaf), like[name])
         )

@@ -1,23 +1,49 @@
-"""Turns a tree into JSON and a few flat arrays, and back, without pickling anything.
+"""Turns a tree into JSON and a flat dict of arrays, and back, without pickling anything.
 
-Arrays of one dtype are joined end to end. Orbax spends several hundred bytes on each array that it
-stores, which would outweigh a small packed model.
+Small arrays of one dtype are joined end to end. Orbax spends two files and several hundred bytes on
+each array that it stores, which would outweigh a small packed model.
 """
 
+import collections
+import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
+from jaxcomp.checkpoint import hosts
 from jaxcomp.graph import paths
 from jaxcomp.graph.inputs import is_array
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels.grids import Grid
+
+_SMALL_BYTES = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Where a leaf is stored.
+
+    Attributes:
+      name: that of the stored array.
+      start: the leaf's offset in a joined array, or None if it has the array to itself.
+      shape: the leaf's shape.
+      dtype: its dtype.
+      key: for a random key, the generator. The rest then describes the key's data.
+    """
+
+    name: str
+    start: int | None
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    key: str | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Encoder:
@@ -25,13 +51,16 @@ class Encoder:
 
     Attributes:
       custom: the node types met that JSON cannot rebuild. Only their leaves are kept, by name.
+      apart: the arrays that are large or spread over hosts, as they are.
     """
 
     def __init__(self) -> None:
         self.custom: set[str] = set()
+        self.apart: dict[str, Any] = {}
         self._parts: dict[str, list[np.ndarray]] = {}
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def joined(self) -> dict[str, np.ndarray]:
+        """Returns all other arrays, as one for each dtype."""
         return {dtype: np.concatenate(parts) for dtype, parts in self._parts.items()}
 
     def encode(self, node: Any) -> list[Any]:
@@ -67,11 +96,16 @@ class Encoder:
         if isinstance(array, jax.ShapeDtypeStruct):
             return ["abstract", "key" if is_key else array.dtype.name, list(array.shape)]
         if is_key:
-            return ["key", str(jax.random.key_impl(array)), self._array(jax.random.key_data(array))]
-        if isinstance(array, jax.Array) and not array.is_fully_addressable:
-            array = multihost_utils.process_allgather(array, tiled=True)
+            data = hosts.whole(jax.random.key_data(array))
+            return ["key", str(jax.random.key_impl(array)), self._join(data)]
+        if array.nbytes < _SMALL_BYTES and not (array.size and hosts.is_spread(array)):
+            return self._join(hosts.whole(array))
+        self.apart[name := str(len(self.apart))] = array
+        return ["apart", array.dtype.name, list(array.shape), name]
+
+    def _join(self, array: np.ndarray) -> list[Any]:
         if array.size:
-            self._parts.setdefault(array.dtype.name, []).append(np.asarray(array).ravel())
+            self._parts.setdefault(array.dtype.name, []).append(array.ravel())
         return ["array", array.dtype.name, list(array.shape)]
 
 
@@ -81,9 +115,9 @@ def _is_plain_mapping(node: Any) -> bool:
     return plain and all(type(key) in (str, int) for key in node)
 
 
-def decode(skeleton: list[Any], arrays: Mapping[str, np.ndarray]) -> Any:
-    """Rebuilds the tree that an `Encoder` described."""
-    used = dict.fromkeys(arrays, 0)
+def decode(skeleton: list[Any]) -> Any:
+    """Rebuilds the tree that an `Encoder` described, with a `Slot` for each array."""
+    used = collections.Counter[str]()
 
     def build(node: list[Any]) -> Any:
         match node:
@@ -95,16 +129,16 @@ def decode(skeleton: list[Any], arrays: Mapping[str, np.ndarray]) -> Any:
                 return InputRounding(*map(build, parts))
             case ["grid", bits, floating]:
                 return Grid(bits, floating)
-            case ["array", dtype, shape] if 0 in shape:
-                return jnp.zeros(shape, dtype)
             case ["array", dtype, shape]:
                 start, used[dtype] = used[dtype], used[dtype] + math.prod(shape)
-                return jax.device_put(arrays[dtype][start : used[dtype]].reshape(shape))
+                return Slot(dtype, start, (*shape,), jnp.dtype(dtype))
+            case ["apart", dtype, shape, name]:
+                return Slot(name, None, (*shape,), jnp.dtype(dtype))
             case ["abstract", dtype, shape]:
                 dtype = jax.random.key(0).dtype if dtype == "key" else jnp.dtype(dtype)
                 return jax.ShapeDtypeStruct(shape, dtype)
             case ["key", impl, data]:
-                return jax.random.wrap_key_data(build(data), impl=impl)
+                return dataclasses.replace(build(data), key=impl)
             case ["value", value]:
                 return value
             case ["list", *children]:

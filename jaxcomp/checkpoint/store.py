@@ -1,77 +1,82 @@
-"""Saves and loads a model at any stage of compression.
+"""Saves and loads a model at any stage of compression."""
 
-A folder holds one Orbax checkpoint, `jaxcomp-N`. A save completes number N + 1 before it deletes N,
-so a save that is killed leaves one of them whole.
-"""
-
-import os
-import re
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
-from jax.experimental import multihost_utils
-from orbax.checkpoint import v1 as ocp
+from jax.sharding import Sharding
 
-from jaxcomp.checkpoint import identity, manifest
+from jaxcomp.checkpoint import arrays, identity, manifest, placement, saves
+from jaxcomp.checkpoint.locations import Location, locate
 from jaxcomp.checkpoint.manifest import VERSION, Manifest
+from jaxcomp.checkpoint.skeleton import Slot
 from jaxcomp.graph.model import Compressed, as_compressed
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 
-_ENTRY = re.compile(r"jaxcomp-(\d+)(\.orbax-checkpoint-tmp.*)?")
 
-
-def _folder(directory: str | os.PathLike[str]) -> epath.Path:
-    folder = epath.Path(directory).expanduser().resolve()
+def _folder(directory: Location, verb: str) -> epath.Path:
+    # Orbax would take any other scheme for the name of a local folder when it writes the arrays.
+    folder = locate(directory, verb, ["gs"])
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, not a folder.")
     return folder
 
 
-def _entries(folder: epath.Path) -> list[re.Match[str]]:
-    """Returns the saves in a folder, unfinished ones included, from oldest to newest."""
-    matches = (
-        _ENTRY.fullmatch(path.name) for path in (folder.iterdir() if folder.exists() else ())
-    )
-    return sorted(filter(None, matches), key=lambda match: int(match[1]))
-
-
-def save(directory: str | os.PathLike[str], apply: Apply, params: PyTree) -> None:
+def save(directory: Location, apply: Apply, params: PyTree) -> None:
     """Writes a model's arrays and settings, but none of its code.
 
-    An earlier save in the folder is replaced, and other files are left alone. With several
-    processes, all of them must call this.
+    An earlier save in the folder is deleted once this one has been read back. Nothing else is. With
+    several processes, all of them must call this, and each writes its own shards.
 
     Args:
-      directory: a folder, which is created if need be.
+      directory: a folder, local or `gs://`, which is created if need be.
       apply: the model, as a verb returned it, or an uncompressed one.
       params: its parameters.
     """
-    settings, arrays = manifest.encode(as_compressed("save", apply, params), params)
-    folder = _folder(directory)
-    earlier = _entries(folder)
-    multihost_utils.sync_global_devices("jaxcomp.save")
-    number = int(earlier[-1][1]) + 1 if earlier else 0
-    ocp.save(folder / f"jaxcomp-{number}", arrays, custom_metadata=settings.to_metadata())
-    if jax.process_index() == 0:
-        for entry in earlier:
-            (folder / entry[0]).rmtree()
+    write(directory, apply, params, {})
+
+
+def write(
+    directory: Location, apply: Apply, params: PyTree, modes: dict[str, dict[str, bool]]
+) -> None:
+    """Does what `save` does, and records the flags of an NNX module's submodules."""
+    folder = _folder(directory, "save")
+    settings, values = manifest.encode(as_compressed("save", apply, params), params)
+    path = saves.begin(folder)
+    try:
+        arrays.write(path, values, dataclasses.replace(settings, modes=modes).to_metadata())
+    except Exception:
+        if jax.process_index() == 0:
+            with contextlib.suppress(OSError):  # The next save clears what is left.
+                saves.discard(path)
+        raise
+    saves.finish(path)
 
 
 def load(
-    directory: str | os.PathLike[str],
+    directory: Location,
     original_apply: Apply,
     *,
     like: PyTree = None,
+    shardings: PyTree = None,
     verify: bool = True,
 ) -> tuple[Apply, PyTree]:
-    """Reads what `save` wrote.
+    """Reads what `save` wrote. With several processes, all of them must call this.
 
     Args:
-      directory: the folder.
+      directory: the folder, local or `gs://`.
       original_apply: the function of the uncompressed model, at its full width.
       like: that model's params, real or abstract. Needed only if they hold nodes other than dicts,
         lists and tuples.
+      shardings: where the arrays go: one sharding, or a tree of them like the uncompressed or the
+        saved params, or a prefix of that. A packed weight is split as its float form would be. An
+        axis that its devices do not divide, as after `shrink`, is replicated. By default all goes
+        to the default device.
       verify: check that `original_apply` is the model that was compressed, by calling it once.
 
     Returns:
@@ -83,29 +88,82 @@ def load(
     """
     if isinstance(original_apply, Compressed) or not callable(original_apply):
         raise TypeError("load takes the uncompressed model's function, apply(params, *inputs).")
-    folder = _folder(directory)
-    finished = [entry[0] for entry in _entries(folder) if not entry[2]]
-    if not finished:
-        raise FileNotFoundError(f"{folder} holds no model that jaxcomp.save finished writing.")
-    path = folder / finished[-1]
-    try:
-        metadata = ocp.checkpointables_metadata(path).custom_metadata
-        if (version := metadata["jaxcomp_version"]) == VERSION:
-            settings = Manifest.from_metadata(metadata)
-            arrays = ocp.load(path, settings.empty_arrays())
-            settings.check(arrays)
-    except Exception as error:  # Orbax and TensorStore raise many types.
-        raise ValueError(f"The checkpoint {path} is damaged or unreadable: {error}") from error
-    if version != VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this jaxcomp reads {VERSION}. Upgrade it."
-        )
+    return Saved(directory).load(original_apply, like, shardings, verify)
 
-    model, params = manifest.decode(settings, arrays, original_apply, like)
-    if (
-        verify
-        and settings.identity
-        and (how := identity.difference(settings.identity, model, params))
-    ):
-        raise ValueError(f"The checkpoint {folder} is for another model than the one given: {how}")
-    return model if model.is_needed_for(params) else original_apply, params
+
+class Saved:
+    """The newest save in a folder.
+
+    Attributes:
+      settings: its manifest.
+    """
+
+    def __init__(self, directory: Location) -> None:
+        folder = _folder(directory, "load")
+        if (path := saves.newest(folder)) is None:
+            raise FileNotFoundError(f"{folder} holds no model that jaxcomp.save finished writing.")
+        self._path = path
+        with self._reading():
+            metadata = arrays.read_metadata(path)
+            self._version = metadata["jaxcomp_version"]
+        if self._version not in range(1, VERSION + 1):
+            raise ValueError(
+                f"{path} has format version {self._version}, and this jaxcomp reads up to "
+                f"{VERSION}. Upgrade it."
+            )
+        with self._reading():
+            self.settings = Manifest.from_metadata(metadata)
+
+    def load(
+        self, original: Apply, like: PyTree, shardings: PyTree, verify: bool
+    ) -> tuple[Apply, PyTree]:
+        """Returns the model and its parameters. See `jaxcomp.load`."""
+        model, slots = manifest.decode(self.settings, original, like)
+        leaves, tree = jax.tree.flatten(slots)
+        places: list[Any] = [None] * len(leaves)
+        if shardings is not None:
+            places = jax.tree.leaves(placement.assign(model, slots, shardings))
+        pairs = zip(leaves, places, strict=True)
+        stored = self._read({slot: place for slot, place in pairs if isinstance(slot, Slot)})
+        params = tree.unflatten([stored[x] if isinstance(x, Slot) else x for x in leaves])
+        recorded = self.settings.identity
+        if verify and recorded and (how := identity.difference(recorded, model, params)):
+            raise ValueError(
+                f"The checkpoint {self._path.parent} is for another model than the one given: {how}"
+            )
+        return model if model.is_needed_for(params) else original, params
+
+    def _read(self, places: Mapping[Slot, Sharding | None]) -> dict[Slot, jax.Array]:
+        apart = {
+            slot.name: jax.ShapeDtypeStruct(slot.shape, slot.dtype, sharding=place)
+            for slot, place in places.items()
+            if slot.start is None
+        }
+        with self._reading():
+            if self._version > 1:  # Version 1 has only joined arrays, and no receipt.
+                saves.check(self._path)
+            joined = dict(arrays.read(self._path, self.settings.joined()))
+            self.settings.check(joined)
+            whole = {name: jax.device_put(x) for name, x in arrays.read(self._path, apart)}
+
+        def leaf(slot: Slot, place: Sharding | None) -> jax.Array:
+            if slot.start is None:
+                return whole[slot.name]
+            values = joined.get(slot.name, np.zeros(0, slot.dtype))
+            values = values[slot.start : slot.start + slot.size].reshape(slot.shape)
+            array = (
+                jax.make_array_from_callback(slot.shape, place, values.__getitem__)
+                if place
+                else jax.device_put(values)
+            )
+            return jax.random.wrap_key_data(array, impl=slot.key) if slot.key else array
+
+        return {slot: leaf(slot, place) for slot, place in places.items()}
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many types.
+            message = f"The checkpoint {self._path} is damaged or unreadable: {error}"
+            raise ValueError(message) from error

@@ -52,10 +52,10 @@ def test_nnx(tmp_path):
     assert not original.norm.mean[...].any()
 
     small = jaxcomp.nnx.pack(jaxcomp.nnx.shrink(module, groups))
-    jaxcomp.nnx.save(tmp_path, small)
     with pytest.raises(ValueError, match=r"\.eval\(\)"):
         jaxcomp.nnx.export(tmp_path / "exported", small, X)
     small.eval()
+    jaxcomp.nnx.save(tmp_path, small)
     jaxcomp.nnx.export(tmp_path / "exported", small, X)
     module.eval()
     norm, output = module.model.norm, nnx.jit(lambda module: module(X))(module)
@@ -108,6 +108,60 @@ def test_nnx_advances_streams_that_are_passed_in():
     rngs = nnx.Rngs(1)
     module = jaxcomp.nnx.fake_quantize(Net(), Y, rngs, activations=jaxcomp.LearnedBits())
     assert ((module(Y, rngs) == 0) != (module(Y, rngs=rngs) == 0)).any()
+
+
+class Cache(nnx.Module):
+    def __init__(self):
+        self.sum, self.turns = nnx.Cache(jnp.zeros((16, 4))), 0
+
+
+class Recurrent(nnx.Module):
+    def __init__(self):
+        self.dense, self.last = nnx.Linear(3, 4, rngs=nnx.Rngs(0)), jnp.zeros((16, 4))
+        self.drop, self.counts = nnx.Dropout(0.5), False
+
+    def __call__(self, x, cache, rngs):
+        self.last = self.drop(self.dense(x), rngs=rngs)
+        cache.sum[...] += self.last
+        cache.turns += self.counts
+        return cache.sum[...]
+
+
+@pytest.mark.parametrize("transform", [nnx.jit, lambda step: step])
+def test_nnx_updates_state_that_is_passed_in(transform):
+    original, wide = Recurrent(), jaxcomp.LearnedBits(16)
+    module = jaxcomp.nnx.fake_quantize(original, Y, Cache(), nnx.Rngs(0), activations=wide)
+    step = transform(lambda model, cache, rngs: model(Y, cache, rngs=rngs))
+    ours, theirs = ((Cache(), nnx.Rngs(1)) for _ in range(2))
+    for _ in range(3):
+        assert_close(step(module, *ours), step(original, *theirs), 0.02)
+    assert_close(ours[0].sum[...], theirs[0].sum[...], 0.02)
+    assert_close(module.model.last, original.last, 0.02)
+    assert ours[1].default.count[...] == 3
+    module.model.counts = True
+    with pytest.raises(ValueError, match="changes an argument"):
+        step(module, *ours)
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "loaded"),
+    [
+        ("eval", "train", (True, True, True)),
+        ("train", "train", (False, False, True)),
+        ("frozen", "train", (True, False, True)),
+        ("train", "eval", (True, True, False)),
+    ],
+)
+def test_nnx_loads_in_the_mode_it_was_saved_in(tmp_path, saved, given, loaded):
+    def create(mode, flag):
+        module = NnxNet(nnx.Rngs(0))
+        module.flag = flag
+        {"eval": module.eval, "train": module.train, "frozen": module.norm.eval}[mode]()
+        return module
+
+    jaxcomp.nnx.save(tmp_path, create(saved, True))
+    module = jaxcomp.nnx.load(tmp_path, create(given, False))
+    assert (module.norm.use_running_average, module.drop.deterministic, module.flag) == loaded
 
 
 class Stack(nnx.Module):

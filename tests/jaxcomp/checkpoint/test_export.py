@@ -1,8 +1,10 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxcomp
+from jaxcomp.checkpoint import export
 from tests.toys import assert_close, mlp, mlp_params, normal, zero_groups
 
 X = normal(0, 2, 128)
@@ -44,6 +46,19 @@ def test_a_model_that_mixes_examples_needs_a_fixed_batch(tmp_path, apply, messag
     assert path.read_text() == "earlier"
     jaxcomp.export(path, apply, params, X, dynamic_batch=False)
     assert_close(read(path).call(X), apply(params, X))
+
+
+def test_weights_past_a_programs_limit_follow_it_in_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_MOST_EMBEDDED", 1000)
+    floats = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), mlp_params(128, 512, 8))
+    pair, path = jaxcomp.pack(*jaxcomp.fake_quantize(mlp, floats, X)), tmp_path / ("[é]" * 63)
+    with pytest.raises(ValueError, match="embed_weights=False"):
+        jaxcomp.export(path, *pair, X, embed_weights=True)
+    with pytest.warns(UserWarning, match="weights="):
+        jaxcomp.export(path, *pair, X)
+    model, weights = read(path), list(np.lib.npyio.NpzFile(path).values())
+    assert len(model.mlir_module_serialized) < 20_000
+    assert_close(model.call(X[:1], weights=weights), pair[0](pair[1], X[:1]), 0.02)
 
 
 def test_an_embedding_and_integer_inputs(tmp_path):

@@ -1,7 +1,9 @@
 import functools
 import json
+import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -53,9 +55,10 @@ def test_every_stage_round_trips(tmp_path, stage):
     assert jaxcomp.summary(loaded, loaded_params, X) == jaxcomp.summary(apply, params, X)
 
 
-def test_format_1_still_opens():
-    """The folder was written by `save(..., *stages()["packed"])`. It must never be rewritten."""
-    apply, params = jaxcomp.load(Path(__file__).parent / "format_1", mlp)
+@pytest.mark.parametrize("sample", ["format_1", "format_2"])
+def test_each_format_still_opens(sample):
+    """The folders were written by `save(..., *stages()["packed"])`. Never rewrite them."""
+    apply, params = jaxcomp.load(Path(__file__).parent / sample, mlp)
     expected_apply, expected_params = stages()["packed"]
     assert_close(apply(params, X), expected_apply(expected_params, X))
 
@@ -97,6 +100,44 @@ def test_odd_leaves_and_custom_nodes(tmp_path):
         jaxcomp.load(tmp_path, apply, like=params._replace(w=normal(0, 4, 3)))
     like = jax.eval_shape(lambda: params)
     chex.assert_trees_all_equal(jaxcomp.load(tmp_path, apply, like=like)[1], packed[1])
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_load_takes_the_float_models_shardings(tmp_path, axis_type):
+    mesh = jax.make_mesh((8,), ("model",), (axis_type,))
+    columns, nowhere = (jax.NamedSharding(mesh, spec) for spec in (jax.P(None, "model"), jax.P()))
+    floats, x = mlp_params(512, 128, 3), normal(0, 2, 512)
+    apply, params = jaxcomp.quantize(mlp, floats, [(x,)], scheme="w8a16", method="rtn")
+    jaxcomp.save(tmp_path, apply, params)
+    shardings = {name: {"w": columns, "b": nowhere} for name in floats}
+    loaded = jaxcomp.load(tmp_path, mlp, shardings=shardings)[1]
+    chex.assert_trees_all_equal(jax.device_get(loaded), jax.device_get(params))
+    assert loaded["fc1"]["w"].words.addressable_shards[0].data.shape == (16, 128)
+    assert loaded["fc2"]["w"].words.is_fully_replicated  # It has three outputs.
+
+    jaxcomp.save(tmp_path, apply, loaded)
+    own = jax.tree.map(lambda leaf: leaf.sharding, loaded)
+    again = jaxcomp.load(tmp_path, mlp, shardings=own, verify=False)[1]
+    assert [leaf.sharding for leaf in jax.tree.leaves(again)] == jax.tree.leaves(own)
+    with pytest.raises(ValueError, match="no entry for fc2"):
+        jaxcomp.load(tmp_path, mlp, shardings={"fc1": nowhere})
+
+
+def test_two_processes_shrink_quantize_save_load_and_export(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    script = Path(__file__).with_name("pod.py")
+    env = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_PLATFORMS": "cpu"}
+    pod = [subprocess.Popen([sys.executable, script, address, i, tmp_path], env=env) for i in "01"]
+    try:
+        assert [process.wait(600) for process in pod] == [0, 0]
+    finally:
+        for process in pod:
+            process.kill()
+    assert os.listdir(tmp_path / "run[1]:") == ["jaxcomp-2"]
+    # Each wrote its half, and one process can read both.
+    assert sorted(os.listdir(tmp_path / "run[1]:/jaxcomp-2/state/1")) == [".zarray", "0.0", "1.0"]
+    assert jaxcomp.load(tmp_path / "run[1]:", abs)[1]["second"].all()
 
 
 def test_an_example_that_cannot_be_stored_is_reported(tmp_path):

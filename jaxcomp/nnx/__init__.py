@@ -13,6 +13,7 @@ import flax
 import jax
 
 import jaxcomp
+from jaxcomp.checkpoint import store
 from jaxcomp.graph import paths
 from jaxcomp.graph.groups import Groups
 from jaxcomp.graph.inputs import Inputs
@@ -27,6 +28,8 @@ except ImportError as error:
         f"Flax {flax.__version__} cannot load NNX with JAX {jax.__version__}. Upgrade Flax, or if "
         'that does not help, run pip install "jax<0.12.2".'
     ) from error
+
+from jaxcomp.nnx import arguments, modes
 
 __all__ = [
     "export",
@@ -61,17 +64,13 @@ class CompressedModule(nnx.Module):
         self._settings = nnx.static(dataclasses.replace(settings, original=_unbound))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The call works on copies, so streams that are passed in are advanced here.
-        args, kwargs = jax.tree.map(
-            lambda leaf: leaf.fork() if isinstance(leaf, nnx.Rngs) else leaf,
-            (args, kwargs),
-            is_leaf=lambda node: isinstance(node, nnx.Rngs),
-        )
         apply, params = _pair(self)
-        output, changed = apply(params, *args, **kwargs)
-        for name, variable in _variables(self.model).items():
-            if name in changed:
-                variable.set_value(changed[name])
+        (output, updates), changed = apply(params, *args, **kwargs)
+        arguments.update(args, kwargs, updates)
+        state = nnx.filter_state(
+            nnx.state(self.model), lambda path, _: "/".join(map(str, path)) in changed
+        )
+        nnx.update(self.model, paths.replace(state, changed))
         return output
 
     def _without_quantizers(self) -> "CompressedModule":
@@ -103,25 +102,32 @@ def _with_leaves(model: nnx.Module, leaves: Mapping[str, Any]) -> Any:
 
 
 def _pair(module: nnx.Module, returns_state: bool = True) -> tuple[Compressed, Any]:
-    """Returns the module as a function of its leaves by name, and those leaves."""
+    """Returns the module as a function of its leaves by name, and those leaves.
+
+    With `returns_state` it gives `((output, updates to the arguments), updates to the leaves)`.
+    """
     model = _inner(module)
 
     def apply(leaves: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         copy = _with_leaves(model, leaves)
         before = _running_state(copy)
-        output = copy(*args, **kwargs)
+        output, updates = arguments.call(copy, args, kwargs)
         changed = {n: x for n, x in _running_state(copy).items() if x is not before.get(n)}
         if added := sorted(changed.keys() - before.keys()):
             raise ValueError(f"A compressed module cannot add variables when called: {added}.")
-        if changed and not returns_state:
+        if returns_state:
+            return (output, updates), changed
+        if updates:
+            raise ValueError("The call updates an argument, which an exported function cannot do.")
+        if changed:
             _check_idle(model, leaves, Inputs(args, kwargs), changed)
-        return (output, changed) if returns_state else output
+        return output
 
     leaves = paths.flatten(nnx.state(model))
     if not isinstance(module, CompressedModule):
         return Compressed(apply, state=frozenset(_running_state(model))), leaves
     function = dataclasses.replace(module._settings, original=apply)
-    quantizers = jax.tree.map(lambda x: x[...], module.quant, is_leaf=_is_variable)
+    quantizers = jax.tree.map(lambda x: x[...], module.quant, is_leaf=arguments.is_variable)
     return function, function.join(leaves, quantizers)
 
 
@@ -136,23 +142,11 @@ def _check_idle(model: nnx.Module, leaves: Any, inputs: Inputs, changed: Iterabl
         )
 
 
-def _is_variable(node: Any) -> bool:
-    return isinstance(node, nnx.Variable)
-
-
 def _wrap(module: nnx.Module, apply: Apply, params: Any) -> Any:
     if not isinstance(apply, Compressed) or not apply.is_needed_for(params):
         return _with_leaves(_inner(module), params)
     leaves, quantizers = apply.split(params)
     return CompressedModule(_with_leaves(_inner(module), leaves), quantizers, apply)
-
-
-def _evaluating(module: nnx.Module) -> nnx.Module:
-    """A copy in evaluation mode, so that the function does not depend on the mode it came in."""
-    _inner(module)
-    copy = nnx.clone(module)
-    copy.eval()
-    return copy
 
 
 def fake_quantize(module: nnx.Module, *inputs: Any, **options: Any) -> CompressedModule:
@@ -188,7 +182,8 @@ def quantize(
     module: nnx.Module, batches: Iterable[tuple[Any, ...]], **options: Any
 ) -> CompressedModule:
     """See `jaxcomp.quantize`. It calibrates in evaluation mode, and the result is in that mode."""
-    module = _evaluating(module)
+    _inner(module)
+    module = modes.evaluating(module)
     return _wrap(module, *jaxcomp.quantize(*_pair(module), batches, **options))
 
 
@@ -198,22 +193,30 @@ def summary(module: nnx.Module, *inputs: Any, kwargs: Kwargs = None) -> Summary:
 
 
 def save(directory: str | os.PathLike[str], module: nnx.Module) -> None:
-    """See `jaxcomp.save`."""
-    jaxcomp.save(directory, *_pair(_evaluating(module)))
+    """See `jaxcomp.save`. The mode is saved too."""
+    flags = modes.of(_inner(module))
+    store.write(directory, *_pair(modes.evaluating(module)), flags)
 
 
 def load(
-    directory: str | os.PathLike[str], module: nnx.Module, *, verify: bool = True
+    directory: str | os.PathLike[str],
+    module: nnx.Module,
+    *,
+    shardings: Any = None,
+    verify: bool = True,
 ) -> nnx.Module:
     """See `jaxcomp.load`.
 
     `module` is the original at its full width, and may come from `nnx.eval_shape`. The result is in
-    the same mode as `module`.
+    the mode that it was saved in, or in evaluation mode if `module` is. `shardings` is one
+    sharding, or a tree like the original's state, such as `nnx.get_named_sharding` gives.
     """
-    if isinstance(module, CompressedModule):
+    if _inner(module) is not module:
         raise TypeError("load takes the uncompressed module.")
-    apply, leaves = _pair(_evaluating(module))
-    return _wrap(module, *jaxcomp.load(directory, apply.original, like=leaves, verify=verify))
+    saved = store.Saved(directory)
+    module = modes.restored(module, saved.settings.modes)
+    apply, leaves = _pair(modes.evaluating(module))
+    return _wrap(module, *saved.load(apply.original, leaves, shardings, verify))
 
 
 def export(path: str | os.PathLike[str], module: nnx.Module, *inputs: Any, **options: Any) -> None:

@@ -1,0 +1,51 @@
+"""Keeps the processes of a job in step. All of them must make the same calls."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+def from_each_host(number: int) -> list[int]:
+    """Waits for all hosts, and returns the number that each gave."""
+    if jax.process_count() == 1:
+        return [number]
+    return multihost_utils.process_allgather(np.int32(number)).tolist()
+
+
+def bytes_from_each_host(data: bytes) -> list[bytes]:
+    """Waits for all hosts, and returns the bytes that each gave."""
+    if jax.process_count() == 1:
+        return [data]
+    sizes = from_each_host(len(data))
+    padded = np.frombuffer(data.ljust(max(sizes) + 1), np.uint8)
+    rows = multihost_utils.process_allgather(padded)
+    return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+
+
+def is_spread(array: Any) -> bool:
+    """Whether some of an array lies on other hosts only."""
+    here = not isinstance(array, jax.Array) or array.is_fully_addressable
+    return not (here or array.is_fully_replicated)
+
+
+def whole(array: Any) -> np.ndarray:
+    """Returns all of an array on every host."""
+    if is_spread(array):
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Makes a failure on one host a failure on all, which would otherwise wait for it."""
+    try:
+        yield
+    except Exception:
+        from_each_host(1)
+        raise
+    if 1 in (failed := from_each_host(0)):
+        raise OSError(f"Host {failed.index(1)} stopped the job. Its message gives the cause.")
