@@ -11,8 +11,10 @@ import optax
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.paths import PyTree
+from jaxcomp.numerics.unused import refuse_unused
 
 STATE_VERSION = 1
+_EXPONENT = 0.25
 
 
 class Average(NamedTuple):
@@ -47,7 +49,7 @@ def qoda(
     learning_rate: optax.ScalarOrSchedule = 1.0,
     *,
     rule: int = 2,
-    exponent: float = 0.25,
+    exponent: float = _EXPONENT,
     maximize: Any = None,
     averaging: float | None = 1.0,
 ) -> optax.GradientTransformationExtraArgs:
@@ -59,7 +61,7 @@ def qoda(
       learning_rate: multiplies steps that start at 1 and shrink by the rule.
       rule: 1 shrinks them by how much gradients change. 2 looks further ahead than it moves, and
         so also converges under strong noise. It is static.
-      exponent: for rule 2, in (0, 0.25]. The larger it is, the further it looks.
+      exponent: in (0, 0.25]. The larger it is, the further rule 2 looks. Rule 1 takes none.
       maximize: marks the leaves that ascend: a boolean tree, a prefix of one, or a function.
       averaging: the most that the average of the iterates keeps of itself in a step. 1 is the
         plain mean, 0.999 forgets, and None keeps no average. Read it with `averaged_params`.
@@ -68,6 +70,8 @@ def qoda(
         raise ValueError(f"rule must be 1 or 2, and static under inject_hyperparams, not {rule!r}.")
     if isinstance(exponent, int | float) and not 0 < exponent <= 0.25:
         raise ValueError(f"exponent must be above 0 and at most 0.25, not {exponent}.")
+    if rule == 1:
+        refuse_unused("exponent", exponent, _EXPONENT, "rule=2")
     _check_averaging(averaging)
 
     def init(params: PyTree) -> QodaState:

@@ -8,13 +8,14 @@ import optax
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.paths import PyTree
+from jaxcomp.numerics.unused import refuse_unused
 from jaxcomp.optim import boxes, moments, rounding
 from jaxcomp.optim.axes import Rule, factor_axes
 from jaxcomp.optim.means import Means
 from jaxcomp.optim.moments import Moments
 
 STATE_VERSION = 1
-_EPS = 1e-30
+_EPS, _MIN_SCALE = 1e-30, 1e-3
 _NEEDS_PARAMS = "Adafactor needs the parameters: tx.update(grads, state, params)."
 
 
@@ -42,7 +43,7 @@ def scale_by_adafactor(
     eps: float = _EPS,
     clipping_threshold: float | None = 1.0,
     multiply_by_parameter_scale: bool = True,
-    min_scale: float = 1e-3,
+    min_scale: float = _MIN_SCALE,
     specs: PyTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Divides gradients by their factored root mean square, clips them, and scales them by weights.
@@ -64,9 +65,17 @@ def scale_by_adafactor(
     """
     _check(decay_rate=decay_rate, eps=eps, clipping_threshold=clipping_threshold)
     _check(1, max_decay=max_decay)
+    if not multiply_by_parameter_scale:
+        refuse_unused("min_scale", min_scale, _MIN_SCALE, "multiply_by_parameter_scale=True")
 
     @jax.jit
     def init(params: PyTree) -> ScaleByAdafactorState:
+        if specs is None and _is_in_unchecked_shard_map():
+            raise ValueError(
+                "Inside pmap, or shard_map without check_vma, Adafactor cannot tell a shard from a "
+                "whole parameter. Give it their in_specs as specs=, or specs=jax.P() if each "
+                "device holds them whole."
+            )
         roles, leaves = factor_axes(params, axes), boxes.flatten(params)
         if wrong := [name for name in leaves if jnp.iscomplexobj(boxes.value(leaves[name]))]:
             raise ValueError(f"Adafactor takes real parameters, and {wrong[0]} is complex.")
@@ -113,6 +122,12 @@ def scale_by_adafactor(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _is_in_unchecked_shard_map() -> bool:
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = tuple(axis for axis in mesh.manual_axes if mesh.shape[axis] > 1)
+    return bool(axes) and not jax.typeof(jax.lax.axis_index(axes)).manual_axis_type.varying
+
+
 def _manual_axes(
     name: str, gradient: jax.Array, shape: tuple[int, ...], spec: Any
 ) -> tuple[tuple[Any, ...], ...]:
@@ -149,7 +164,7 @@ def adafactor(
     eps: float = _EPS,
     clipping_threshold: float | None = 1.0,
     multiply_by_parameter_scale: bool = True,
-    min_scale: float = 1e-3,
+    min_scale: float = _MIN_SCALE,
     momentum: float | None = None,
     momentum_dtype: Any = None,
     weight_decay: float = 0.0,
@@ -183,6 +198,10 @@ def adafactor(
     """
     if isinstance(momentum, int | float) and not 0 <= momentum < 1:
         raise ValueError(f"momentum must be at least 0 and below 1, not {momentum}.")
+    if momentum is None:
+        refuse_unused("momentum_dtype", momentum_dtype, None, "momentum")
+    if not stochastic_rounding:
+        refuse_unused("key", key, None, "stochastic_rounding=True")
     scaling = scale_by_adafactor(
         axes=axes,
         decay_rate=decay_rate,

@@ -40,6 +40,11 @@ def test_the_first_points_of_a_worked_game_and_its_limit(rule, expected):
     np.testing.assert_allclose([*jaxcomp.averaged_params((state,)).values()], mean, atol=1e-6)
 
 
+def test_the_exponent_sets_how_far_rule_2_looks():
+    tx, g = jaxcomp.qoda(exponent=0.1, averaging=None), np.float32([3, 4])
+    assert optimize(tx, g, [g, g])[1].gamma == pytest.approx(26**-0.4)
+
+
 def test_a_falling_rate_does_not_lead_back_to_the_start():
     tx = jaxcomp.qoda(optax.linear_schedule(1.0, 0.0, 1000), maximize=lambda z: ASCENDS)
     assert abs(play(tx, 1000)[0][-1]).max() < 0.01
@@ -89,6 +94,11 @@ def test_mistakes_are_named():
     for option in ({"rule": 3}, {"exponent": 0.5}, {"averaging": 0}):
         with pytest.raises(ValueError, match=next(iter(option))):
             jaxcomp.qoda(**option)
+    injected = optax.inject_hyperparams(jaxcomp.qoda, "rule")
+    jax.eval_shape(injected(rule=1).init, jnp.ones(1))
+    for make in (jaxcomp.qoda, injected):
+        with pytest.raises(ValueError, match="exponent has no effect without rule=2"):
+            make(rule=1, exponent=0.1).init(jnp.ones(1))
     with pytest.raises(ValueError, match="found 0"):
         jaxcomp.averaged_params(jaxcomp.qoda(averaging=None).init(jnp.ones(1)))
     with pytest.raises(ValueError, match="maximize has no entry for x"):

@@ -90,6 +90,17 @@ def test_inside_shard_map(check_vma):
     with pytest.raises(ValueError, match=r"gradient of big differs.*specs="):
         update(tx)
 
+    def all_inside(tx, specs):
+        def step(w):
+            return tx.update(w, tx.init(w), w)[0]
+
+        options = {"in_specs": (specs,), "out_specs": specs, "check_vma": check_vma}
+        jax.eval_shape(jax.shard_map(step, mesh=mesh, **options), params if specs else PARAMS)
+
+    all_inside(jaxcomp.adafactor(specs=jax.P()), jax.P())
+    with pytest.raises(ValueError, match="specs="):
+        all_inside(tx, SPECS)
+
 
 def test_it_restores_onto_another_mesh(tmp_path):
     tx, first, second = (
