@@ -1,5 +1,8 @@
 """Chooses the sequences to calibrate on, from a file or from the model itself."""
 
+import contextlib
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,13 +13,18 @@ from jaxcomp.llm import generation, texts
 from jaxcomp.llm.checkpoint import Checkpoint, cast
 from jaxcomp.llm.machine import working_dtype
 from jaxcomp.llm.progress import LOG, Track
+from jaxcomp.llm.repeats import Seen
 from jaxcomp.llm.tokenizer import Tokenizer
 
 HELD_OUT = 4
+# How many of a file's further sequences are searched for new text to hold out.
+_CANDIDATES = 1024
+# The most sequences in one batch of the model's own text.
+_WIDEST = 64
 
 
 class Calibration(NamedTuple):
-    """Token sequences. `check` is for the report, and is `held_out` unless the file ran short."""
+    """Token sequences. `check` is for the report, and is `held_out` unless no new text was left."""
 
     sequences: list[list[int]]
     check: list[list[int]]
@@ -26,17 +34,19 @@ class Calibration(NamedTuple):
 def from_file(
     path: Path, tokenizer: Tokenizer, samples: int, length: int, column: str | None = None
 ) -> Calibration:
-    found = texts.read(path, tokenizer, samples + HELD_OUT, length, column)
-    texts.require(path, len(found), max(samples, 1), length, "--samples")
-    if (tokens := sum(map(len, found[:samples]))) < samples * length // 4:
+    found = texts.sequences(path, tokenizer, samples + HELD_OUT, length, column)
+    with contextlib.closing(found):
+        chosen = list(itertools.islice(found, samples))
+        texts.require(path, len(chosen), samples, length, "--samples")
+        data = _with_check(chosen, itertools.islice(found, _CANDIDATES), str(path))
+    texts.require(path, len(data.check), 1, length, "--samples")
+    if (tokens := sum(map(len, chosen))) < samples * length // 4:
         LOG.warning(
             "The first %s records of %s have only %s tokens, of a possible %s. For a better model, "
             "use longer records or more --samples.",
             *(samples, path, tokens, samples * length),
         )
-    if len(found) == samples:
-        LOG.warning("%s has nothing to hold out, so KL is measured on calibration text.", path)
-    return Calibration(found[:samples], found[samples:] or found[:HELD_OUT], len(found) > samples)
+    return data
 
 
 def from_model(
@@ -48,23 +58,45 @@ def from_model(
     seed: int,
     track: Track,
 ) -> Calibration:
-    """Samples text at temperature 1 (arXiv 2410.17170), up to `rows` sequences at a time.
+    """Samples text at temperature 1 (arXiv 2410.17170). Each sequence starts from token `first`.
 
-    Each starts from the token `first`.
+    There is memory for the caches of `rows` sequences, which changes the time and not the text.
     """
-    count, dtype = samples + HELD_OUT, working_dtype(checkpoint.dtype)
-    rounds = -(-count // rows)
-    layers = [cast(checkpoint.block(number), dtype) for number in range(checkpoint.config.depth)]
+    config, count, dtype = checkpoint.config, samples + HELD_OUT, working_dtype(checkpoint.dtype)
+    batches = -(-count // _WIDEST)
+    width = -(-count // batches)
+    if rows < width:  # One block at a time then has a cache for the whole batch.
+        rows = max(rows - -(-width // config.depth), 1)
+    parts = -(-width // rows)
+    rows = -(-width // parts)
+    # The last part overlaps the one before it, so that all have one shape.
+    starts = [min(part * rows, width - rows) for part in range(parts)]
+    passes = list(itertools.product(range(batches), starts))
+
+    layers = [cast(checkpoint.block(number), dtype) for number in range(config.depth)]
     params = cast(checkpoint.ends(), dtype) | {"layers": layers}
-    written = np.full((rounds, -(-count // rounds), length), first, np.int32)
-    for step in track("Writing calibration text", rounds * (length - 1)):
+    prompts = np.full((width, 1), first, np.int32)
+    written = np.full((batches, width, length), first, np.int32)
+    for step in track("Writing calibration text", len(passes) * (length - 1)):
         turn, position = divmod(step, length - 1)
+        batch, start = passes[turn]
         if position == 0:
-            key = jax.random.fold_in(jax.random.key(seed), turn)
-            prompts = written[turn, :, :1].copy()
-            tokens = generation.continuation(
-                checkpoint.config, params, prompts, length - 1, 1.0, key
-            )
-        written[turn, :, position + 1] = next(tokens)
+            key, part = jax.random.fold_in(jax.random.key(seed), batch), range(start, start + rows)
+            tokens = generation.continuation(config, params, prompts, length - 1, 1.0, key, part)
+        written[batch, part, position + 1] = next(tokens)
     sequences = written.reshape(-1, length).tolist()
-    return Calibration(sequences[:samples], sequences[samples:count], True)
+    return _with_check(sequences[:samples], sequences[samples:], "The model's own text")
+
+
+def _with_check(chosen: list[list[int]], others: Iterable[list[int]], name: str) -> Calibration:
+    """Holds out the first of `others` that repeat neither a chosen sequence nor each other."""
+    seen, check = Seen(chosen), list[list[int]]()
+    for sequence in others:
+        if not seen.repeats(sequence):
+            seen.add(sequence)
+            check.append(sequence)
+        if len(check) == HELD_OUT:
+            break
+    if chosen and not check:
+        LOG.warning("%s has nothing to hold out, so KL is measured on calibration text.", name)
+    return Calibration(chosen, check or chosen[:HELD_OUT], bool(check))

@@ -27,12 +27,19 @@ def continuation(
     steps: int,
     temperature: float,
     key: jax.Array,
+    rows: range | None = None,
 ) -> Iterator[np.ndarray]:
-    """Yields the next token of each of [batch, positions] prompts, `steps` times."""
+    """Yields the next token of each of [batch, positions] prompts, `steps` times.
+
+    With `rows`, only those consecutive prompts have a cache, and only their tokens are yielded.
+    They are the very tokens that the whole batch gives them, because each block still runs on the
+    whole batch: products of another shape would round differently.
+    """
     ends = {name: part for name, part in params.items() if name != "layers"}
     dtype = working_dtype(ends["embed_tokens"]["weight"].dtype)
     batch, length = prompts.shape
-    caches = [Cache.empty(config, batch, 0, dtype) for _ in config.windows]
+    rows = rows or range(batch)
+    caches = [Cache.empty(config, len(rows), 0, dtype) for _ in config.windows]
     tokens, start, room = jnp.asarray(prompts), 0, 0
     for step in range(steps):
         if length + step > room:
@@ -43,16 +50,34 @@ def continuation(
         x = _embed(ends, tokens, dtype)
         # One block is compiled, not the whole depth.
         for i, (layer, window) in enumerate(zip(params["layers"], config.windows, strict=True)):
-            x, caches[i] = _block(config, layer, x, window, caches[i], start)
+            if len(rows) == batch:
+                x, caches[i] = _block(config, layer, x, window, caches[i], start)
+            else:
+                wide = _widened(caches[i], rows.start, batch)
+                x, wide = _block(config, layer, x, window, wide, start)
+                # Waiting keeps one wide cache in memory, and not one for each queued block.
+                caches[i] = jax.block_until_ready(_narrowed(wide, rows.start, len(rows)))
+                del wide
         start += tokens.shape[1]
         tokens = _pick(config, ends, x, temperature, key, start)
-        yield np.asarray(tokens)[:, 0]
+        yield np.asarray(tokens)[rows, 0]
 
 
 @jax.jit(static_argnums=1)
 def _grown(cache: Cache, positions: int) -> Cache:
     added = [(0, 0), (0, 0), (0, positions - cache.keys.shape[2]), (0, 0)]
     return Cache(*(jnp.pad(each, added) for each in cache))
+
+
+@jax.jit(static_argnums=2)
+def _widened(cache: Cache, first: int, batch: int) -> Cache:
+    zeros = jnp.zeros((batch, *cache.keys.shape[1:]), cache.keys.dtype)
+    return Cache(*(jax.lax.dynamic_update_slice_in_dim(zeros, each, first, 0) for each in cache))
+
+
+@jax.jit(static_argnums=2)
+def _narrowed(cache: Cache, first: int, rows: int) -> Cache:
+    return Cache(*(jax.lax.dynamic_slice_in_dim(each, first, rows) for each in cache))
 
 
 @jax.jit(static_argnums=2)
@@ -89,7 +114,12 @@ def generate(
     """Returns the model's answer to a prompt or, without a chat template, its continuation."""
     checkpoint = Checkpoint(model)
     tokenizer = Tokenizer(checkpoint)
-    if chat and tokenizer.template:
+    if chat and tokenizer.has_template:
+        if tokenizer.start and prompt.startswith(tokenizer.start):
+            raise ValueError(
+                f"The prompt begins with the start token {tokenizer.start}. Pass --raw if it has "
+                "been through the chat template, and otherwise leave the token out."
+            )
         ids = tokenizer.encode_chat([{"role": "user", "content": prompt}], prompt=True)
     else:
         ids = tokenizer.encode(prompt, special_tokens=True)

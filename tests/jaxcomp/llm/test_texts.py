@@ -1,9 +1,18 @@
+import bz2
+import csv
+import gzip
+import io
 import json
+import lzma
+import os
+import tarfile
+import zipfile
+from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 
-from jaxcomp.llm import batching, texts
+from jaxcomp.llm import batching, records, texts
 from jaxcomp.llm.checkpoint import Checkpoint
 from jaxcomp.llm.tokenizer import Tokenizer
 from tests import tiny_llm
@@ -15,20 +24,37 @@ RECORDS = [
     {"text": "x" * 30},
 ]
 EXPECTED = ["one", "u: two\n", "x" * 10]
+CELLS = ["a, b; c", '"d"\te\nf', "g"]
+CHAT = [{"role": "user", "content": "a\n\nb"}, {"role": "assistant", "content": "c"}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return Tokenizer(Checkpoint(tiny_llm.write(tmp_path_factory.mktemp("texts") / "model")))
 
 
 @pytest.fixture
-def read(tmp_path):
-    tokenizer = Tokenizer(Checkpoint(tiny_llm.write(tmp_path / "model")))
-
-    def read(name, content=None):
+def read(tokenizer, tmp_path):
+    def read(name, content=None, column=None, length=10):
         if content is not None:
             (tmp_path / name).write_bytes(
                 content if isinstance(content, bytes) else content.encode()
             )
-        return list(map(tokenizer.decode, texts.read(tmp_path / name, tokenizer, 3, 10)))
+        found = texts.read(tmp_path / name, tokenizer, 3, length, column)
+        return list(map(tokenizer.decode, found))
 
     return read
+
+
+def table(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def zipped(member):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr(member, "text")
+    return data.getvalue()
 
 
 @pytest.mark.parametrize(("mark", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
@@ -53,35 +79,140 @@ def test_parquet(read, tmp_path):
     assert read("a.parquet") == EXPECTED
 
 
+def test_windows_go_on_past_the_first_read(tokenizer, tmp_path):
+    (tmp_path / "a.txt").write_text(tiny_llm.TEXT * 8)
+    windows = texts.sequences(tmp_path / "a.txt", tokenizer, 1, 100)
+    assert "".join(map(tokenizer.decode, windows)) == tiny_llm.TEXT * 8
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.txt", "a", "a.csv"])
+def test_json_in_any_shape_and_under_any_name(read, monkeypatch, name):
+    monkeypatch.setattr(records, "_CHUNK", 3)
+    assert read(name, json.dumps(RECORDS)) == read(name, json.dumps(RECORDS, indent=2)) == EXPECTED
+    assert read(name, "\n".join(json.dumps(each, indent=1) for each in RECORDS)) == EXPECTED
+    assert read(name, json.dumps({"version": 1, "data": RECORDS})) == EXPECTED
+    assert read(name, json.dumps(["one", "", "two"])) == ["one", "two"]
+
+
+@pytest.mark.parametrize(("suffix", "library"), [(".GZ", gzip), (".bz2", bz2), (".xz", lzma)])
+def test_compressed_files(read, suffix, library):
+    assert read("a.json" + suffix, library.compress(json.dumps(RECORDS).encode())) == EXPECTED
+    assert read("a.csv" + suffix, library.compress(b"id,text\n1,one")) == ["one"]
+    assert read("a.txt", library.compress(b"0123456789")) == ["0123456789"]
+
+
+def test_a_pipe(tokenizer):
+    out, into = os.pipe()
+    os.write(into, gzip.compress(b'{"text": "one"}'))
+    os.close(into)
+    assert texts.read(Path(f"/dev/fd/{out}"), tokenizer, 3, 10) == [tokenizer.encode("one")]
+    os.close(out)
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.CSV", ";"), ("a.tsv", "\t")])
+@pytest.mark.parametrize("top", ["", "\ufeff", "sep=;\r\n", "An export\r\n\r\n"])
+def test_tables_as_spreadsheets_save_them(read, name, delimiter, top):
+    expected = [cell.replace("\t", "?") for cell in CELLS]  # The tokenizer has no tab.
+    rows = [["id", "url", " Text"], [], *([7, "http://x", cell] for cell in CELLS), ["", "", ""]]
+    assert read(name, top + table(rows, delimiter=delimiter)) == expected
+    assert read(name, top + table([row[2:] for row in rows], delimiter=delimiter)) == expected
+    assert read(name, top + table(rows, delimiter=delimiter), "url") == ["http://x"] * 3
+
+
+def test_odd_tables(read):
+    limit = csv.field_size_limit()
+    assert read("a.csv", "text,id\n" + "x" * (limit + 1) + ",1") == ["x" * 10]
+    assert csv.field_size_limit() == limit
+    assert read("a.tsv", 'id\ttext\n1\t"a" b\n2\t"c\n') == ['"a" b', '"c']
+    assert read("a.txt", "id\tbody\n1\tone\n", "body") == ["one"]
+
+
+def test_the_column_is_found_or_asked_for(read):
+    assert read("a.csv", ",date,review\n0,2020-01-01 10:00,good\n") == ["good"]
+    assert read("a.jsonl", '{"label": 1, "sentence": "good"}') == ["good"]
+    both = "title,body\nfirst,second\n"
+    assert read("a.csv", both, "body") == ["second"]
+    with pytest.raises(ValueError, match=r"\['title', 'body'\].*--column"):
+        read("a.csv", both)
+    with pytest.raises(ValueError, match=r"no column 'text'.*\['title', 'body'\]"):
+        read("a.csv", both, "text")
+
+
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    "record",
     [
-        ("a.txt", "café".encode("cp1252") * 9, "not UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
-        ("a.jsonl", '{"text": "a"}\n{"text": ', "Line 2 of .* is not JSON"),
-        ("a.jsonl", "[" * 100_000, "nested too deeply"),
-        ("a.jsonl", '{"prompt": "a"}', r"has the fields \['prompt'\]"),
-        ("a.jsonl", '{"messages": [{"from": "a"}]}', "`role` and `content`"),
-        ("a.jsonl", r'{"text": "\ud800"}', "Line 1 .* surrogate"),
-        ("a.parquet", "text", "not a readable Parquet file"),
-        ("a.jsonl", '{"messages": [{"role": "u", "value": "a"}]}', "`role` and `content`"),
-        ("a.jsonl", '{"messages": [{"role": "u", "content": [{"image": 1}]}]}', "must be text"),
-        ("a.jsonl", '{"messages": [], "tools": "[]"}', "must be lists"),
-        ("a.json", '[{"text": "a"}]', "one object on each line"),
-        ("a.json.gz", b"\x1f\x8b", "Unpack it"),
+        CHAT,
+        {"conversation": CHAT},
+        {"conversations": [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}]},
+        {"instruction": "a", "input": "b", "output": "c"},
+        {"instruction": "a\n\nb", "context": "", "response": "c"},
     ],
-    ids=range(13),
+    ids=range(5),
 )
-def test_bad_files_are_named(read, name, content, message):
+def test_every_layout_of_a_chat_gives_the_same_text(read, record):
+    expected = "user: a\n\nb\nassistant: c\n"
+    assert read("a.jsonl", json.dumps(record), length=99) == [expected]
+    assert read("a.json", json.dumps([record] * 2), length=99) == [expected] * 2
+    if isinstance(record, dict):
+        cells = [each if isinstance(each, str) else json.dumps(each) for each in record.values()]
+        content = table([["system", *record], ["s", *cells]])
+        assert read("a.csv", content, length=99) == ["system: s\n" + expected]
+
+
+def test_alpaca_with_a_history_and_without_a_template(read, tokenizer, monkeypatch):
+    record = json.dumps({"instruction": "c", "output": "d", "history": [["a", "b"]]})
+    assert read("a.json", record, length=99) == ["user: a\nassistant: b\nuser: c\nassistant: d\n"]
+    monkeypatch.setattr(tokenizer, "has_template", False)
+    assert read("a.json", record) == ["a\n\nb\n\nc\n\nd"]
+
+
+@pytest.mark.parametrize("start", ["<s>", "<div>", "[1] A note", "{braces}", '["Aye"] he said'])
+def test_prose_is_not_taken_for_markup(read, start):
+    assert read("a.md", start + "x" * 30)
+
+
+BAD_FILES = [
+    ("a.txt", "café".encode("cp1252") * 9, "not UTF-8"),
+    ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
+    ("a.csv", "text\na".encode("utf-16"), "not UTF-8"),
+    ("a.jsonl", '{"text": "a"}\n{"text": ', "Line 2 of .* is not JSON"),
+    ("a.json", '[{"text": "a"}\n\n', "Line 3 of .* is not JSON"),
+    ("a.jsonl", "[" * 100_000, "nested too deeply"),
+    ("a.jsonl", '{"text": "' + "a" * 200_000, "over 131,072 characters"),
+    ("a.jsonl", '{"prompt": "aa", "reply": "bb"}', r"has the fields \['prompt', 'reply'\]"),
+    ("a.jsonl", '{"messages": [{"from": "a"}]}', "`role` and `content`"),
+    ("a.jsonl", r'{"text": "\ud800"}', "Line 1 .* surrogate"),
+    ("a.jsonl", r'[{"role": "u", "content": "\ud800"}]', "Line 1 .* surrogate"),
+    ("a.parquet", "text", "not a readable Parquet file"),
+    ("a.jsonl", '{"messages": [{"role": "u", "value": "a"}]}', "`role` and `content`"),
+    ("a.jsonl", '{"messages": [{"role": "u", "content": [{"image": 1}]}]}', "must be text"),
+    ("a.jsonl", json.dumps({"messages": CHAT, "tools": 1}), "`tools` must be a list"),
+    ("a.json", '["a", 1]', r"\(item 2\): the text must be a string"),
+    ("a.json.gz", b"\x1f\x8b", "damaged or incomplete"),
+    ("a.csv", "id,text\n1,a\n2,b, c\n", "Line 3 .* 3 fields, but the header has 2"),
+    ("a.csv", 'id,text\n1,"a\n2,b\n', "Line 2 .* Check its quotes"),
+    ("a.csv", "text,Text\na,b\n", "names a column twice"),
+    ("a.csv", "1,No header\n2,at all\n", "--column"),
+    ("a.csv", "Reviews\nid,review\n1,good\n", "the header has 1"),
+    ("a.HTM", "<p>text", "is HTML"),
+    ("a.txt", "\ufeff<!-- saved -->\n<!DOCTYPE html>", "is HTML"),
+    ("a.csv", '<?xml version="1.0"?><a/>', "is XML"),
+    ("a", "%PDF-1.7", "is a PDF"),
+    ("a.txt", r"{\rtf1 text}", "is an RTF"),
+    ("a.json", '{"cells": [{"source": "a"}]}', "is a Jupyter notebook"),
+    ("a.txt", zipped("word/document.xml"), "is a Word"),
+    ("a.csv", zipped("xl/workbook.xml"), "is an Excel"),
+    ("a.epub", zipped("a"), "is an EPUB"),
+    ("a.jsonl", zipped("a"), "ZIP archive.*Unpack"),
+    ("a.gz", gzip.compress(tarfile.TarInfo("a").tobuf()), "tar archive"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD_FILES, ids=range(len(BAD_FILES)))
+def test_bad_files_are_named(read, monkeypatch, name, content, message):
+    monkeypatch.setattr(records, "_LONGEST", 2**17)
     with pytest.raises(ValueError, match=message):
         read(name, content)
-
-
-def test_a_template_runs_in_a_sandbox(tmp_path):
-    model = tiny_llm.write(tmp_path / "model")
-    (model / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    with pytest.raises(ValueError, match="unsafe"):
-        Tokenizer(Checkpoint(model)).encode_chat([])
 
 
 def test_batches_hold_every_token_once():

@@ -1,0 +1,89 @@
+import json
+
+import numpy as np
+import pytest
+
+from jaxcomp.llm import calibration, generation, texts
+from jaxcomp.llm.checkpoint import Checkpoint
+from jaxcomp.llm.progress import silently
+from jaxcomp.llm.tokenizer import Tokenizer
+from tests import tiny_llm
+from tests.tiny_llm import TEXT
+
+LINES = [TEXT[start : start + 50] for start in range(0, 2000, 50)]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return Checkpoint(tiny_llm.write(tmp_path_factory.mktemp("calibration") / "model"))
+
+
+@pytest.fixture
+def choose(checkpoint, tmp_path):
+    tokenizer = Tokenizer(checkpoint)
+
+    def choose(content, length=64):
+        (tmp_path / "a").write_text(content if isinstance(content, str) else json.dumps(content))
+        data = calibration.from_file(tmp_path / "a", tokenizer, 4, length)
+        return *([*map(tokenizer.decode, part)] for part in data[:2]), data.held_out
+
+    return choose
+
+
+def chats(prompts):
+    return [
+        [{"role": "system", "content": prompt}, {"role": "user", "content": line}]
+        for prompt, line in zip(prompts, LINES, strict=False)
+    ]
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        chats([TEXT[:100]] * 40),
+        chats([TEXT[:42]] * 8),
+        chats([TEXT[:100], TEXT[100:200], TEXT[200:300]] * 4),
+        chats([f"{number} {TEXT[:100]}" for number in range(40)]),
+        [TEXT[:60] + line for line in LINES],
+    ],
+    ids=["long", "nearly as long", "several", "numbered", "text"],
+)
+def test_records_that_cutting_makes_alike_are_refused(choose, checkpoint, tmp_path, records):
+    with pytest.raises(ValueError, match=r"share a prefix.*raise --length"):
+        choose(records)
+    with pytest.raises(ValueError, match="share a prefix"):
+        texts.read(tmp_path / "a", Tokenizer(checkpoint), 32, 64)
+    assert len({*choose(records, 256)[0]}) == 4
+
+
+def test_a_few_such_records_are_left_out(choose):
+    long = [TEXT[-70:] + line for line in LINES[:2]]
+    assert choose([*long, *LINES]) == ([long[0][:64], *LINES[:3]], LINES[3:7], True)
+
+
+def test_held_out_text_is_new(choose):
+    assert choose(LINES) == (LINES[:4], LINES[4:8], True)
+    nearly = LINES[0][:45] + "!"
+    assert choose([*LINES[:4] * 3, nearly, LINES[4], *LINES[4:]]) == (LINES[:4], LINES[4:8], True)
+    assert choose(LINES[:4] * 3) == (LINES[:4], LINES[:4], False)
+    assert not choose(TEXT[:150] * 9)[2]  # Its windows differ, but only in where they start.
+
+
+def test_a_model_writes_the_same_text_in_any_memory(checkpoint, monkeypatch):
+    """The last block's output is compared too: a rounding would change a token only rarely."""
+    pick, states = generation._pick, []
+
+    def spy(config, ends, x, *others):
+        states.append(np.asarray(x))
+        return pick(config, ends, x, *others)
+
+    monkeypatch.setattr(generation, "_pick", spy)
+    monkeypatch.setattr(calibration, "_WIDEST", 8)
+    ample = calibration.from_model(checkpoint, 0, 11, 64, 8, 0, silently)
+    whole = np.reshape(states, (2, 63, 8, -1))
+    states.clear()
+    assert calibration.from_model(checkpoint, 0, 11, 64, 7, 0, silently) == ample
+    parts = np.reshape(states, (2, 3, 63, 8, -1))
+    for part, rows in enumerate([slice(0, 3), slice(3, 6), slice(5, 8)]):
+        np.testing.assert_array_equal(parts[:, part, :, rows], whole[:, :, rows])
+    assert len({*map(tuple, ample.sequences + ample.check)}) == 15
