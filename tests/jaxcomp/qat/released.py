@@ -1,0 +1,37 @@
+"""The runs in `states_1/`, which version 0.2.0 saved part-way through pruning.
+
+Run as a script with that version on the path, this writes them again.
+"""
+
+import sys
+from pathlib import Path
+
+import jax
+import optax
+from orbax.checkpoint import v1 as ocp
+
+import jaxcomp
+from tests.toys import history, mlp, mlp_params, normal, regression_step
+
+X = normal(0, 16, 4)
+SAVED, STEPS = 7, 20
+
+
+def build(name):
+    """Returns the model, its groups, the step and a fresh train state."""
+    kinds = [jaxcomp.LearnedBits(6), jaxcomp.LSQ(4)]
+    weights, activations = kinds if name == "geta" else kinds[::-1]
+    apply, params = jaxcomp.fake_quantize(
+        mlp, mlp_params(4, 12, 2), X, weights=weights, activations=activations
+    )
+    groups = jaxcomp.find_groups(apply, params, X)
+    tx = getattr(jaxcomp, name)(optax.adam(1e-2), groups, steps=STEPS, pruning_periods=2)
+    return apply, groups, regression_step(apply, tx, X, X[:, :2]), (params, tx.init(params))
+
+
+if __name__ == "__main__":
+    for name in ("geta", "prune"):
+        _, _, step, fresh = build(name)
+        steps = history(step, *fresh, STEPS)
+        ocp.save(Path(sys.argv[1]).resolve() / name, jax.device_get(steps[SAVED - 1][:2]))
+        print(name, float(steps[SAVED][2]), float(steps[-1][2]), jaxcomp.progress(steps[-1][1]))
