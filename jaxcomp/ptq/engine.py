@@ -60,7 +60,7 @@ def run(
 
     Args:
       tracer: the model.
-      recipe: the settings, with the group size chosen.
+      recipe: the settings. Without a group size, each layer gets its own.
       params: the float parameters.
       batches: of `Inputs`. The list is emptied, so that each can be freed once it is read.
       chosen: the leaves, which the tracer must have found.

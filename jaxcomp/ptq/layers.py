@@ -85,6 +85,7 @@ def quantize_readers(
             "data, and that the float model runs on it."
         )
     first = next(iter(layers.values()))
+    recipe = recipe.for_row(first[0].shape[1])
     rounding = _rounding(recipe, seen, [*layers.values()], plain, names)
     factors = rounding.smoothing if rounding else None
 

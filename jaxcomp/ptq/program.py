@@ -18,7 +18,7 @@ from jaxcomp.graph.products import Product
 from jaxcomp.graph.trace import Graph, Loop, Node, Value
 from jaxcomp.graph.weights import Weights
 from jaxcomp.numerics.input_rounding import InputRounding
-from jaxcomp.ptq import held, spread, statistics
+from jaxcomp.ptq import held, marking, spread, statistics
 
 # A leaf, and which layer of it if it is a stack.
 Key = tuple[str, tuple[int, ...]]
@@ -34,7 +34,7 @@ class Stop(NamedTuple):
     Attributes:
       products: those layers.
       keys: their names.
-      data: the first one's operands, other than its weight.
+      data: the first one's operands, other than its weight, and then its mark if it has one.
       add: `statistics.add` for them, compiled.
       operands: lays each one's stack of matrices out as its weight operand.
       last: whether the model ends without another stop.
@@ -86,6 +86,7 @@ class Program:
             for node in nodes
             if (product := weights.products.get(node)) and product.view.leaf in chosen
         }
+        self._marks = dict(marking.marks(nodes))
         stops = _readers(nodes, list(self._products.values()), alone)
         # As in Megatron, layers that share an input are split by outputs, and a lone one by inputs.
         self._splits = {
@@ -209,7 +210,8 @@ class Program:
             keys = [(product.view.leaf, product.index(counters)) for product in group]
             return list((yield Stop(group, keys, data, add, operands, last)))
 
-        return _Step([*group[0].data], [*group], run, is_stop=True)
+        mark = self._marks.get(group[0].node)
+        return _Step([*group[0].data, *([mark] if mark else [])], [*group], run, is_stop=True)
 
 
 def _read(scope: _Scope, key: Value | Product) -> Any:

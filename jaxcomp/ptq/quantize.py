@@ -1,10 +1,11 @@
 """Quantizes a trained model, given a few batches of its inputs."""
 
+import collections
 import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.products import Product
 from jaxcomp.graph.trace import Apply
 from jaxcomp.graph.weights import Weights
-from jaxcomp.ptq import engine, spread
+from jaxcomp.ptq import engine, marking, padding, spread
 from jaxcomp.ptq.engine import Batch
 from jaxcomp.ptq.layers import LayerReport
 from jaxcomp.ptq.passes import Tracer
@@ -31,6 +32,7 @@ def quantize(
     params: PyTree,
     batches: Iterable[tuple[Any, ...]],
     *,
+    mask: Iterable[Any] | Callable[..., Any] | Literal[True] | None = None,
     scheme: str = "w4a16",
     method: str = "gptq",
     group_size: GroupSize = None,
@@ -54,11 +56,16 @@ def quantize(
     Args:
       apply: the model, `apply(params, *inputs, **kwargs)`.
       params: its trained parameters.
-      batches: tuples of inputs, such as `[(x1,), (x2,)]`. Every token in them counts, padding too.
+      batches: tuples of inputs, such as `[(x1,), (x2,)]`.
+      mask: which positions are real: a list with a mask for each batch, or a function from a
+        batch's inputs to its mask. A mask is True where real, and has the leading axes of the
+        inputs, such as [examples] or [examples, positions]. A tuple gives each input its own, or
+        None. `mask=True` says that nothing is padding. Without it, a batch that looks padded is
+        refused.
       scheme: "w4a16", "w4a16-asym", "w8a16", "w8a8", "fp8" or "fp8-dynamic".
       method: "gptq", or "rtn" to round each weight to its nearest code.
       group_size: how many inputs share a scale in the first three schemes, or "channel" for all.
-        By default it is the largest of 128, 64 and 32 that divides every layer.
+        By default each layer gets a size that fits it, which `summary` shows.
       fast: skip the correction, and with it the float model's pass.
       act_order: round the most active inputs first. On by default with GPTQ.
       search: clip each range to the least weighted error. On by default with GPTQ.
@@ -104,11 +111,14 @@ def quantize(
     chosen = {name: each for name, each in weights.by_leaf().items() if name not in left_float}
     if not chosen:
         raise ValueError(f"There is no layer to quantize.{_listed(left_float)}")
-    recipe = recipe.for_layers({name: product.shape[2] for name, product in chosen.items()})
-    if recipe.group_size != group_size:
-        _LOG.warning("jaxcomp.quantize chose groups of %s inputs.", recipe.group_size)
+    _check_groups(recipe, {name: product.shape[2] for name, product in chosen.items()})
 
     used = examples if recipe.needs_data else examples[:1]
+    with spread.on_mesh_of(placed):
+        graphs = [tracer.trace(params, inputs).graph for inputs in used]
+    if recipe.needs_data and (masks := padding.masks_of(mask, used, graphs)):
+        tracer = Tracer(marking.marked(model, model.state, chosen), model.state)
+        used = [Inputs((x.args, x.kwargs, real), {}) for x, real in zip(used, masks, strict=True)]
     streams = [Batch(inputs, inputs if recipe.correction else None) for inputs in used]
     with spread.on_mesh_of(placed):
         result = engine.run(tracer, recipe, params, streams, chosen)
@@ -136,6 +146,21 @@ def _inputs(batch: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
         raise ValueError("A batch is empty.")
     # A data loader may fill the same buffer again.
     return inputs.map(lambda array: array.copy() if isinstance(array, np.ndarray) else array)
+
+
+def _check_groups(recipe: Recipe, inputs: Mapping[str, int]) -> None:
+    """Refuses a group size that does not fit some layer, or else logs those that were chosen."""
+    if recipe.group_size is not None or recipe.format.scales != "group":
+        recipe.for_layers(inputs)
+        return
+    layers = collections.defaultdict(list)
+    for name, count in inputs.items():
+        layers[recipe.for_row(count).group_size].append(name)
+    parts = (
+        f"{size} inputs for {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
+        for size, names in layers.items()
+    )
+    _LOG.warning("jaxcomp.quantize chose groups of %s.", "; ".join(parts))
 
 
 def _reasons(weights: Weights, recipe: Recipe) -> dict[str, str]:

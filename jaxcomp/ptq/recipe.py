@@ -9,6 +9,7 @@ from pallas_kernels import backend
 from pallas_kernels.backend import Implementation
 
 GROUP_SIZES = (128, 64, 32)
+_SMALLEST_GROUP = 16
 CORRECTION = 0.5
 SMOOTH = 0.5
 
@@ -17,7 +18,7 @@ GroupSize = int | Literal["channel"] | None
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """See `jaxcomp.quantize`. `group_size` is None until `for_layers` has chosen it."""
+    """See `jaxcomp.quantize`. `for_layers` or `for_row` chooses a `group_size` that is None."""
 
     scheme: str
     method: str
@@ -100,8 +101,19 @@ class Recipe:
         """The number of scales in a row of this length."""
         return inputs // self.group_size if isinstance(self.group_size, int) else 1
 
+    def for_row(self, inputs: int) -> "Recipe":
+        """Chooses the group size of one layer, unless there is one already."""
+        if self.format.scales != "group" or self.group_size is not None:
+            return self
+        usual, most, least = GROUP_SIZES, GROUP_SIZES[0], _SMALLEST_GROUP
+        # Multiples of 8 fill whole words, as the kernels need.
+        others = *range(most, least - 1, -8), *range(most, least - 1, -1)
+        sizes = (*usual, *others) if inputs > most else usual
+        size = next((size for size in sizes if inputs % size == 0), inputs)
+        return dataclasses.replace(self, group_size=size)
+
     def for_layers(self, inputs: Mapping[str, int]) -> "Recipe":
-        """Chooses or checks the group size, given each layer's number of inputs."""
+        """Chooses or checks one group size for all, given each layer's number of inputs."""
         if self.format.scales != "group":
             return self
         fitting = [size for size in GROUP_SIZES if not any(n % size for n in inputs.values())]

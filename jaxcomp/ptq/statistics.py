@@ -23,7 +23,7 @@ class Statistics(NamedTuple):
       drift: D = (X_float - X)ᵀX, or None if the float model is not run. If it has fewer rows than
         columns it is W D, for the one weight W that reads X.
       peaks: the largest magnitude of each feature.
-      tokens: how many are not all zero.
+      tokens: how many are neither padding nor all zero.
     """
 
     strips: list[jax.Array]
@@ -75,18 +75,25 @@ def add(
     Args:
       product: one of the layers that read the tensor.
       total: the sums so far.
-      data: the product's `data` in the quantized model.
+      data: the product's `data` in the quantized model. If some tokens are padding, booleans
+        follow as [stack or 1, tokens], which are True for the others.
       exact: the same in the float model, if the drift is gathered.
       weights: the stack of W, if the drift is W D.
     """
-    x = _shared_out(product.tokens(*data))
+    count = len(product.data)
+
+    def real_tokens(operands: list[jax.Array]) -> jax.Array:
+        tokens = product.tokens(*operands[:count])
+        return _shared_out(jnp.where(data[-1][..., None], tokens, 0) if data[count:] else tokens)
+
+    x = real_tokens(data)
     strips = [
         strip + _product("sti,stj->sij", x[..., start:stop], x[..., start:])
         for strip, (start, stop) in zip(total.strips, edges(x.shape[-1]), strict=True)
     ]
     drift = total.drift
     if drift is not None and exact is not None:
-        error = _shared_out(product.tokens(*exact)) - x
+        error = real_tokens(exact) - x
         if weights is not None:
             error = _product(
                 "dstn,smn->dstm", error.reshape(-1, len(weights), *x.shape[1:]), weights

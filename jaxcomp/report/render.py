@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 _HEADINGS = ("layer", "width", "w bits", "x bits", "MACs", "BOPs", "bytes")
 
 
+def _headings(summary: "Summary") -> list[str]:
+    return [*_HEADINGS, *["group"] * bool(summary.group_sizes)]
+
+
 def _rows(summary: "Summary") -> tuple[list[list[str]], list[list[str]]]:
     """Returns the rows of the layers and those of the totals."""
     layers = [
@@ -25,6 +29,7 @@ def _rows(summary: "Summary") -> tuple[list[list[str]], list[list[str]]]:
                 f"{n:,}"
                 for n in (row.weight_bits, row.activation_bits, row.macs, row.bops, row.bytes)
             ),
+            *([str(summary.group_sizes[row.name])] if row.name in summary.group_sizes else []),
         ]
         for row in summary.layers
     ]
@@ -51,7 +56,7 @@ def _notes(summary: "Summary") -> list[str]:
 
 
 def text(summary: "Summary") -> str:
-    columns = [Column(heading, justify="right") for heading in _HEADINGS[1:]]
+    columns = [Column(heading, justify="right") for heading in _headings(summary)[1:]]
     table = Table(
         _HEADINGS[0], *columns, box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1)
     )
@@ -75,6 +80,6 @@ def html(summary: "Summary") -> str:
         return f"<{tag}>{''.join(f'<tr>{line(row)}</tr>' for row in rows)}</{tag}>"
 
     layers, totals = _rows(summary)
-    table = section("thead", "th", [list(_HEADINGS)]) + section("tbody", "td", layers)
+    table = section("thead", "th", [_headings(summary)]) + section("tbody", "td", layers)
     notes = "".join(f"<li>{escape(note)}</li>" for note in _notes(summary))
     return f"<table>{table}{section('tfoot', 'th', totals)}</table><ul>{notes}</ul>"

@@ -46,6 +46,7 @@ class Summary:
       original_macs: the same as `macs` before compression, as are the two below.
       original_bops: BOPs before compression.
       original_bytes: bytes before compression.
+      group_sizes: how many inputs share a scale, in each packed layer whose outputs share none.
     """
 
     layers: tuple[LayerSummary, ...]
@@ -57,6 +58,7 @@ class Summary:
     original_macs: int
     original_bops: int
     original_bytes: int
+    group_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return render.text(self)
@@ -122,7 +124,15 @@ def summary(
         original_bytes=sum(
             math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in analysis.graph.leaves.values()
         ),
+        group_sizes={row.name: size for row in rows if (size := _group_size(leaves[row.name]))},
     )
+
+
+def _group_size(leaf: Any) -> int | None:
+    if not isinstance(leaf, QuantizedArray) or not leaf.rows:
+        return None
+    own_scales = leaf.scale.shape[:-1] == leaf.words.shape[:-1]
+    return math.prod(leaf.shape) // leaf.scale.size if own_scales else None
 
 
 def _bytes(tree: paths.PyTree) -> int:

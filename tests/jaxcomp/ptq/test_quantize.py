@@ -9,6 +9,7 @@ import pytest
 import jaxcomp
 from jaxcomp.graph import paths
 from jaxcomp.ptq import solver
+from jaxcomp.ptq.recipe import Recipe
 from tests.toys import (
     assert_close,
     mean_square,
@@ -228,7 +229,6 @@ def test_what_cannot_be_quantized_is_named():
     ("inputs", "options", "message"),
     [
         (96, {"group_size": 64}, r"64 does not divide fc1/w \(96 inputs\).* of 32 or 'channel'"),
-        (48, {}, "None of the group sizes"),
         (32, {"exclude": "fc11"}, "matches no layer. The nearest"),
         (32, {"exclude": "fc1"}, "no layer to quantize"),
         (32, {"scheme": "w3"}, "Unknown scheme"),
@@ -242,6 +242,24 @@ def test_what_cannot_be_quantized_is_named():
 def test_bad_options_are_refused(inputs, options, message):
     with pytest.raises(ValueError, match=message):
         run(mlp, mlp_params(inputs, 4), normal(0, 2, inputs), **options)
+
+
+def test_each_layer_gets_a_grouping_that_fits_it(caplog):
+    def apply(params, x):
+        x = conv(("NHWC", "HWIO", "NHWC"), window_strides=(1, 1), padding="VALID")(params["c"], x)
+        return x.reshape(len(x), -1) @ params["a"] @ params["b"]
+
+    floats = {"c": normal(0, 3, 3, 3, 16), "a": normal(1, 144, 4), "b": normal(2, 4, 8)}
+    x = normal(3, 2, 5, 5, 3)
+    model, params, _ = run(apply, floats, x, method="rtn")
+    assert error(jax.jit(model)(params, x), apply(floats, x)) < 0.05
+    summary = jaxcomp.summary(model, params, x)
+    assert summary.group_sizes == {"c": 27, "a": 72, "b": 4} and "group" in str(summary)
+    assert "27 inputs for c; 72 inputs for a; 4 inputs for b" in caplog.text
+    sizes = {4096: 128, 192: 64, 96: 32, 48: 48, 1000: 40, 147: 49, 262: 262}
+    assert {n: Recipe.of().for_row(n).group_size for n in sizes} == sizes
+    with pytest.raises(ValueError, match="None of the group sizes"):
+        Recipe.of().for_layers({"a": 128, "b": 48})
 
 
 def test_batches_of_any_size_from_one_buffer():

@@ -1,0 +1,226 @@
+"""A padded batch with its mask calibrates as its examples do, each at its own length."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+import jaxcomp
+from jaxcomp.graph import paths
+from jaxcomp.graph.inputs import Inputs
+from jaxcomp.graph.trace import trace
+from jaxcomp.ptq import marking, padding
+from jaxcomp.ptq.passes import Pass, Tracer
+from tests.toys import assert_close, mlp, mlp_params, normal, random_variables
+
+pytestmark = pytest.mark.filterwarnings("ignore:Not everything")
+
+# The last example is all padding. Two lengths keep the unpadded runs to two shapes.
+LENGTHS = np.array([7, 4, 4, 0])
+RIGHT = np.arange(7) < LENGTHS[:, None]
+X = normal(0, 4, 7, 8)
+IDS = np.arange(1, 29).reshape(4, 7)
+
+
+def mean(x, real):
+    return (x * real[..., None]).sum(1) / real.sum(1, keepdims=True).clip(1)
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, real):
+        seen = real[:, None, None]
+        x += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x), mask=seen)
+        return x + nn.Dense(8)(nn.gelu(x).reshape(-1, 8)).reshape(x.shape), None
+
+
+class Encoder(nn.Module):
+    """A class token, a scan over layers, flattened tokens, and two kinds of pooling."""
+
+    @nn.compact
+    def __call__(self, x, real):
+        token = jnp.broadcast_to(self.param("token", nn.initializers.ones, (8,)), (len(x), 1, 8))
+        x, real = (
+            jnp.concat([token, x], axis=1),
+            jnp.pad(real, [(0, 0), (1, 0)], constant_values=True),
+        )
+        options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 2}
+        x, _ = nn.scan(Block, in_axes=nn.broadcast, **options)()(x, real)
+        pooled = nn.Dense(8)(x[:, 0]) + nn.Dense(8)(mean(x, real))
+        return nn.Dense(8)(jnp.concat([x, jnp.broadcast_to(pooled[:, None], x.shape)], axis=-1))
+
+
+class Recurrent(nn.Module):
+    @nn.compact
+    def __call__(self, x, real):
+        last, xs = nn.RNN(nn.SimpleCell(8), return_carry=True, reverse=True, keep_order=True)(
+            x, seq_lengths=real.sum(1)
+        )
+        return nn.Dense(8)(last), nn.Dense(8)(xs)
+
+
+class Convolutional(nn.Module):
+    @nn.compact
+    def __call__(self, x, real):
+        x = nn.Conv(8, (3,))(x * real[..., None])
+        x = nn.Conv(8, (2,), padding="CAUSAL", kernel_dilation=2, feature_group_count=2)(x)
+        x = nn.Conv(8, (2,), padding="VALID")(nn.max_pool(x, (2,), (2,)))
+        return nn.Dense(8)(nn.ConvTranspose(8, (2,), (2,), padding="VALID")(x))
+
+
+class Experts(nn.Module):
+    """Tokens go to experts by sorting, and then by a one-hot product."""
+
+    @nn.compact
+    def __call__(self, x, real):
+        first, second = (self.param(name, nn.initializers.ones, (2, 8, 8)) for name in "ab")
+        x = x.reshape(-1, 8)
+        expert = jax.lax.top_k(x[:, :2], 1)[1][:, 0]
+        order = jnp.argsort(expert)
+        y = jax.lax.ragged_dot(x[order], first, jnp.bincount(expert, length=2))
+        x = jax.lax.cond(True, jnp.tanh, jnp.sin, jnp.zeros_like(y).at[order].add(y))
+        chosen = jax.nn.one_hot(expert, 2)
+        slots = chosen[..., None] * jax.nn.one_hot(chosen.cumsum(0).astype(int) - 1, len(x))
+        y = jnp.einsum("ecn,enm->ecm", jnp.einsum("tec,tn->ecn", slots, x), second)
+        return nn.Dense(8)(jnp.einsum("tec,ecm->tm", slots, y))
+
+
+def sums(apply, params, batches, masks):
+    """Each layer's XᵀX and number of tokens, over what calibration would count."""
+    tracer, found = Tracer(apply), {}
+    chosen = tracer.trace(params, Inputs(batches[0], {})).weights.by_leaf()
+    if masks:
+        tracer = Tracer(marking.marked(apply, frozenset(), chosen))
+        real = padding.masks_of(masks, [Inputs(batch, {}) for batch in batches], [])
+        batches = [(batch, {}, each) for batch, each in zip(batches, real, strict=True)]
+    leaves = paths.flatten(params)
+    for batch in batches:
+        current = Pass(tracer, chosen, params, Inputs(batch, {}))
+        current.resume(None)
+        while stop := current.stop:
+            product = stop.products[0]
+            count = len(product.data)
+            x = np.asarray(jax.jit(product.tokens)(*stop.data[:count]))
+            x = x * np.asarray(stop.data[count])[..., None] if masks else x
+            old = found.get(stop.keys[0], (0, 0))
+            found[stop.keys[0]] = old[0] + x.swapaxes(1, 2) @ x, old[1] + x.any(2).sum()
+            weights = [leaves[name][index] for name, index in stop.keys]
+            current.resume([(w, None) for w in weights])
+    return found
+
+
+@pytest.mark.parametrize(
+    ("module", "real"),
+    [
+        (Encoder(), RIGHT[:, ::-1]),
+        (Recurrent(), RIGHT),
+        (Convolutional(), RIGHT),
+        (Experts(), RIGHT),
+    ],
+    ids=["encoder", "recurrent", "convolutional", "experts"],
+)
+def test_every_layer_counts_the_tokens_that_it_would_without_padding(module, real):
+    params = random_variables(module, X, real)
+    short = np.stack([X[i, real[i]] for i in (1, 2)])
+    apart = [(x, np.ones(x.shape[:2], bool)) for x in (X[:1], short)]
+    expected = sums(module.apply, params, apart, None)
+    actual = sums(module.apply, params, [(X, real)], [real])
+    assert {k: n for k, (_, n) in actual.items()} == {k: n for k, (_, n) in expected.items()}
+    assert_close(actual, expected)
+
+
+def test_scales_smoothing_and_errors_are_those_of_the_unpadded_data():
+    def run(x, **options):
+        rows = []
+        options |= {"scheme": "fp8", "smooth": 0.5, "correction": 0.5, "report": rows.append}
+        _, packed = jaxcomp.quantize(mlp, floats, [(x,)], **options)
+        weights = paths.packed(packed).values()
+        return [(w.dequantize(), w._inputs) for w in weights], [row[2:4] for row in rows]
+
+    floats, x = mlp_params(8, 8, 8), np.where(RIGHT[..., None], X, 1e3 * X)
+    x[3] = np.nan
+    assert_close(run(x, mask=[RIGHT]), run(X[RIGHT]), 1e-3)
+
+
+def test_masks_follow_explicit_sharding():
+    params = random_variables(Block(), X, RIGHT)
+    chosen = [name for name in paths.flatten(params) if name.endswith("kernel")]
+    function = marking.marked(Block().apply, frozenset(), chosen)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        inputs = jax.device_put((X, RIGHT), P("data"))
+        graph = trace(function, params, Inputs((inputs, {}, [RIGHT[..., None], RIGHT]), {}))
+    assert [mark.shape for _, mark in marking.marks([*graph.operations()])] == [(1, 28)] * 5
+
+
+def test_each_input_can_have_its_own_mask():
+    batch = Inputs((IDS, {"target": X[:, :5]}, X[:, 0, 0], "static"), {"table": X[:, 0]})
+    (ids, target, label, table), *_ = padding.masks_of(lambda ids, *_: RIGHT * 1, [batch], [])
+    assert (ids == RIGHT).all() and table is None
+    assert target.ravel().tolist() == label.tolist() == [True, True, True, False]
+    ((ids, target, *rest),) = padding.masks_of([(None, RIGHT[:, :5], None, None)], [batch], [])
+    assert (target[..., 0] == RIGHT[:, :5]).all() and [ids, *rest] == [None] * 3
+
+
+CAUSAL = np.tri(7, dtype=bool)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "sign"),
+    [
+        ((X, RIGHT), "input 1 is like a mask"),
+        ((X, ~RIGHT[..., None] * np.float32(1)), "like a mask"),
+        ((X, np.where(RIGHT, 0, -np.inf)[:, None, None]), "like a mask"),
+        ((X, (RIGHT[:, None] & CAUSAL)[:, None]), "like a mask"),
+        ((X, LENGTHS > 0), "like a mask"),
+        (({"ids": IDS, "mask": RIGHT * 1},), "0/mask is like a mask"),
+        ((X, LENGTHS.astype(np.int16)), "the lengths of its rows"),
+        ((X, np.full(4, 7, np.int16), LENGTHS), None),
+        ((IDS * RIGHT,), "end with a run"),
+        ((np.where(RIGHT[:, ::-1], IDS, 99),), "start with a run"),
+        ((X * RIGHT[..., None],), "end with a run"),
+        ((X[..., 0] * RIGHT,), "end with a run"),
+        ((X[:, 0] * RIGHT[:, :1],), "last examples"),
+        ((X[[0, 1, 1, 1], ..., None],), "last examples"),
+        ((IDS, np.ones_like(RIGHT), np.broadcast_to(CAUSAL, (4, 1, 7, 7)), CAUSAL), None),
+        ((X, np.array([0, 1, 0, 1]), jax.random.key(0)), None),
+        ((np.pad(X, [(0, 0), (2, 2), (2, 2)]),), None),
+        ((np.pad(X[:, 0], [(0, 0), (0, 3)]),), None),
+        ((np.maximum(normal(0, 64, 8), 0),), None),
+        ((np.ones_like(IDS),), None),
+    ],
+)
+def test_padding_without_a_mask_is_noticed(inputs, sign):
+    def apply(_, x, *rest):
+        return [np.arange(7) < each[:, None] for each in rest if each.dtype == np.int16]
+
+    batch = Inputs(inputs, {})
+    given = [batch], [trace(apply, {}, batch)]
+    assert padding.masks_of(True, *given) is None
+    if sign is None:
+        assert padding.masks_of(None, *given) is None
+    else:
+        with pytest.raises(ValueError, match=f"{sign}.*mask="):
+            padding.masks_of(None, *given)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (None, "looks padded"),
+        (RIGHT, "a list with a mask for each batch"),
+        ([RIGHT] * 2, "2 masks for 1 batches"),
+        ([RIGHT.T], "not the leading axes"),
+        ([LENGTHS], "True or 1"),
+        ([RIGHT & False], "no position"),
+        ([(RIGHT, None)], "each of the 1 inputs"),
+        ([RIGHT], "cannot be followed through cond"),
+    ],
+)
+def test_bad_masks_are_refused(mask, message):
+    def apply(params, x):
+        return mlp(params, jax.lax.cond(True, *[lambda: x.reshape(-1, 8)] * 2))
+
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxcomp.quantize(apply, mlp_params(8, 8), [(X * RIGHT[..., None],)], mask=mask)
