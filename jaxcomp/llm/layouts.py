@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 Fields = dict[str, Any]
@@ -51,9 +51,11 @@ def is_known(record: Any) -> bool:
     return not isinstance(record, dict) or bool(_readers(_lower(record)))
 
 
-def only_column(records: Iterable[Any]) -> str | None:
+def only_column(records: Sequence[Any]) -> str | None:
     """The column that holds words, if all others hold numbers and dates and all have names."""
-    pairs = [pair for record in records if isinstance(record, dict) for pair in record.items()]
+    if any(map(is_known, records)):
+        return None
+    pairs = [pair for record in records for pair in record.items()]
     wordy = {
         name
         for name, value in pairs

@@ -180,6 +180,7 @@ def _dialect(kind: Kind, lines: list[str], columns: Collection[str]) -> tuple[di
     if delimiter not in header and has_column(header, delimiter):
         delimiter = "\0"  # A lone column is whole lines, whichever delimiter its writer had.
     dialect: dict[str, Any] = {"delimiter": delimiter}
+    dialect["skipinitialspace"] = 0 < header.count(delimiter) == header.count(delimiter + " ")
     if kind == documents.TSV:  # Some writers of TSV quote their fields, and some never do.
         reader = csv.reader(lines[above:], strict=True, **dialect)
         try:

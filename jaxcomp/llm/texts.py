@@ -90,7 +90,7 @@ def _encoded(document: Document, tokenizer: Tokenizer, column: str | None) -> It
     first = list(itertools.islice(found, 1))
     if column is None and first and not layouts.is_known(first[0][1]):
         first += itertools.islice(found, _SAMPLE - 1)
-        if (column := layouts.only_column(record for _, record in first)) is not None:
+        if (column := layouts.only_column([record for _, record in first])) is not None:
             LOG.info("Reading the column %r of %s.", column, document.path)
     for place, record in itertools.chain(first, found):
         try:

@@ -124,6 +124,7 @@ def test_odd_tables(read):
     assert read("a.csv", "text,id\n" + "x" * (limit + 1) + ",1") == ["x" * 10]
     assert csv.field_size_limit() == limit
     assert read("a.tsv", 'id\ttext\n1\t"a" b\n2\t"c\n') == ['"a" b', '"c']
+    assert read("a.csv", 'id, text\n1, "a, b"\n2, c') == ["a, b", "c"]
     assert read("a.txt", "id\tbody\n1\tone\n", "body") == ["one"]
 
 
@@ -180,6 +181,7 @@ BAD_FILES = [
     ("a.jsonl", "[" * 100_000, "nested too deeply"),
     ("a.jsonl", '{"text": "' + "a" * 200_000, "over 131,072 characters"),
     ("a.jsonl", '{"prompt": "aa", "reply": "bb"}', r"has the fields \['prompt', 'reply'\]"),
+    ("a.jsonl", '{"id": 1}\n{"text": "aa"}', r"Line 1 .* has the fields \['id'\]"),
     ("a.jsonl", '{"messages": [{"from": "a"}]}', "`role` and `content`"),
     ("a.jsonl", r'{"text": "\ud800"}', "Line 1 .* surrogate"),
     ("a.jsonl", r'[{"role": "u", "content": "\ud800"}]', "Line 1 .* surrogate"),

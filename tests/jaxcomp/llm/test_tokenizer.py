@@ -57,8 +57,6 @@ FOLDERS = [
     ("merges", {"tokenizer_class": "Qwen2Tokenizer"}, {}),
     ("sentencepiece", LLAMA | {"add_bos_token": True}, {}),
 ]
-# AutoTokenizer finds no class that reads these.
-UNREADABLE = {("mistral", "merges"), ("qwen2", "sentencepiece")}
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +110,7 @@ def write(vocabularies, tmp_path):
 @pytest.mark.parametrize("files", FOLDERS, ids=range(len(FOLDERS)))
 def test_tokens_are_those_of_transformers(write, files):
     for family in ("llama", "mistral", "qwen2", "qwen3"):
-        if (family, files[0]) in UNREADABLE:
+        if (family, files[0]) == ("mistral", "merges"):  # AutoTokenizer cannot read it.
             continue
         folder = write(*files, family)
         ours = Tokenizer(Checkpoint(folder))
