@@ -3,8 +3,9 @@
 import argparse
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+import jaxcomp
 
 SCHEMES = "w4a16", "w4a16-asym", "w8a16", "w8a8", "fp8", "fp8-dynamic"
 
@@ -21,47 +22,67 @@ def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str],
 
 
 def _group_size(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
+    return int(text) if text.isdecimal() else text.lower()
 
 
-def _path(text: str) -> Path:
+def _name(text: str) -> str:
+    """Takes other tools' spelling too, such as FP8_DYNAMIC."""
+    return text.lower().replace("_", "-")
+
+
+def _path(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("must not be empty")
-    return Path(text).expanduser()
+    return text
 
 
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         "jaxcomp", description="Quantize, score and run language models."
     )
+    root.add_argument("--version", action="version", version=f"jaxcomp {jaxcomp.__version__}")
     commands = root.add_subparsers(dest="command", required=True)
     seed: dict[str, Any] = {"type": _number(int, 0, 2**31 - 1), "default": 0, "metavar": "N"}
     count: dict[str, Any] = {"type": _number(int, 1), "metavar": "N"}
     length: dict[str, Any] = {"type": _number(int, 2), "metavar": "L"}
     share: dict[str, Any] = {"type": _number(float, 0, 1), "metavar": "ALPHA"}
     switch = argparse.BooleanOptionalAction
-    files = "plain text, or .jsonl or .parquet with `text` or `messages`"
+    files = "plain text, or records in JSON, JSON Lines, CSV, TSV or Parquet"
+    column: dict[str, Any] = {
+        "metavar": "NAME",
+        "help": "the field of a record that holds its text",
+    }
 
     def command(name: str, description: str) -> Callable[..., Any]:
         own = commands.add_parser(
             name, help=description, description=description, allow_abbrev=False
         )
         own.add_argument(
-            "model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub"
+            "model", type=_path, metavar="MODEL", help="a folder, or a name on the Hugging Face Hub"
         )
         return own.add_argument
 
     def job_options(add: Callable[..., Any]) -> None:
-        add("--scheme", choices=SCHEMES, default="w4a16", help="the number format (default: w4a16)")
         add(
-            "--method", choices=["gptq", "rtn"], default="gptq", help="how to round (default: gptq)"
+            "--scheme",
+            type=_name,
+            choices=SCHEMES,
+            default="w4a16",
+            help="the number format (default: w4a16)",
+        )
+        add(
+            "--method",
+            type=_name,
+            choices=["gptq", "rtn"],
+            default="gptq",
+            help="how to round (default: gptq)",
         )
         add("--fast", action="store_true", help="one pass: GPTQ without the correction")
         add(
             "--group-size",
             type=_group_size,
             metavar="G",
-            help="inputs per scale, or `channel` (default: the first of 128, 64, 32 that fits)",
+            help="inputs per scale, or `channel` (default: 128, 64 or 32, to suit vLLM)",
         )
         add(
             "--calibration",
@@ -69,6 +90,7 @@ def parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help=f"{files} (default: the model writes it)",
         )
+        add("--column", **column)
         add(
             "--samples", **count, help="calibration sequences (default: 32 on a CPU, otherwise 512)"
         )
@@ -125,7 +147,13 @@ def parser() -> argparse.ArgumentParser:
 
     add = command("evaluate", "Measure perplexity, and KL divergence from a reference.")
     add("--text", type=_path, required=True, metavar="FILE", help=files)
-    add("--reference", metavar="MODEL", help="the model to compare with, usually the float one")
+    add("--column", **column)
+    add(
+        "--reference",
+        type=_path,
+        metavar="MODEL",
+        help="the model to compare with, usually the float one",
+    )
     add("--windows", **count, help="sequences to score (default: up to 32)")
     add("--length", **length, default=512, help="tokens in each (default: 512)")
     add("--json", action="store_true", help="print one JSON object")

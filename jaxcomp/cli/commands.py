@@ -11,11 +11,12 @@ import jax
 
 from jaxcomp import memory
 from jaxcomp.cli import kernels, processes, terminal
-from jaxcomp.llm import generation, heap, output, quantization, scoring
+from jaxcomp.llm import checksums, files, generation, heap, quantization, scoring
 from jaxcomp.ptq.recipe import Recipe
 
 _MOST_NOTES = 5
 _CURES = {"generate": "--max-tokens", "quantize": "--memory-limit"}
+_MODELS, _PATHS = ("model", "reference"), ("out", "calibration", "text")
 _RECIPE = "group_size", "fast", "act_order", "search", "correction", "smooth", "damping"
 _JOB = (
     "samples",
@@ -36,9 +37,15 @@ def run(args: argparse.Namespace) -> None:
         "generate": _generate,
         "kernels": lambda _: kernels.run(),
     }
+    for name in _MODELS:
+        if given := getattr(args, name, None):
+            files.local(given)
+    for name in _PATHS:
+        if given := getattr(args, name, None):
+            setattr(args, name, files.local(given))
     with terminal.messages():
         try:
-            print(commands[args.command](args), flush=True)
+            terminal.show(commands[args.command](args))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 cure = _CURES.get(args.command, "--length, or use fewer sequences")
@@ -59,7 +66,7 @@ def _quantize(args: argparse.Namespace) -> str:
     recipe = Recipe.of(args.scheme, args.method, **_options(args, _RECIPE))
     heap.use_one_arena()
     processes.start(args)
-    options = _options(args, (*_JOB, "seed", "restart"))
+    options = _options(args, (*_JOB, "column", "seed", "restart"))
     report = quantization.quantize(
         args.model, args.out, recipe, text=args.calibration, track=terminal.track, **options
     )
@@ -103,12 +110,14 @@ def _digest(report: Mapping[str, Any], out: Path) -> Iterator[str]:
     yield from notes[:_MOST_NOTES]
     if len(notes) > _MOST_NOTES:
         yield f"{len(notes) - _MOST_NOTES} more layers have notes."
-    yield f"The report is {out / output.REPORT}."
+    yield f"The report is {out / checksums.REPORT}."
 
 
 def _evaluate(args: argparse.Namespace) -> str:
     settings = args.text, args.reference, args.windows, args.length
-    scores = scoring.evaluate(args.model, *settings, track=terminal.track)._asdict()
+    scores = scoring.evaluate(
+        args.model, *settings, track=terminal.track, column=args.column
+    )._asdict()
     if args.json:
         return json.dumps(scores)
     lines = (f"{key} {round(value, 5)}" for key, value in scores.items() if value is not None)

@@ -2,8 +2,11 @@
 
 import argparse
 import contextlib
+import os
 
 import jax
+
+from jaxcomp.llm import cluster
 
 
 def start(args: argparse.Namespace) -> None:
@@ -15,6 +18,8 @@ def start(args: argparse.Namespace) -> None:
         raise ValueError(f"--host-index must be below --hosts, which is {args.hosts}.")
     if all(given) and not args.coordinator.rpartition(":")[2].isdecimal():
         raise ValueError(f"--coordinator is ADDRESS:PORT, not {args.coordinator!r}.")
+    if not any(given) and not jax.distributed.is_initialized() and (hosts := _pod_hosts()) > 1:
+        raise ValueError(cluster.unjoined(hosts))
     if args.devices:
         with contextlib.suppress(RuntimeError):  # The devices exist already.
             jax.config.update("jax_num_cpu_devices", max(args.devices // args.hosts, 1))
@@ -28,3 +33,13 @@ def start(args: argparse.Namespace) -> None:
             cluster_detection_method="deactivate",
             coordinator_bind_address=args.coordinator,
         )
+
+
+def _pod_hosts() -> int:
+    """How many hosts the environment names. Starting the TPU would wait for them all."""
+    if "tpu" not in (jax.config.jax_platforms or "tpu"):
+        return 1
+    if "1,1,1" in map(os.environ.get, ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS")):
+        return 1
+    names = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    return len(names.split(","))

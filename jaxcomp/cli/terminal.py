@@ -1,8 +1,9 @@
-"""Progress and messages, on standard error."""
+"""Progress and messages on standard error, and results on standard output."""
 
 import contextlib
 import datetime
 import logging
+import sys
 import time
 from collections.abc import Iterator
 
@@ -26,6 +27,12 @@ def messages() -> Iterator[None]:
         log.removeHandler(handler)
         log.setLevel(before[0])
         log.propagate = before[1]
+
+
+def show(result: str) -> None:
+    """Prints to standard output, whose encoding may lack a character of a path or an answer."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(result.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def track(description: str, steps: int) -> Iterator[int]:

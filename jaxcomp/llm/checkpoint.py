@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxcomp.graph.trace import Apply
 from jaxcomp.llm import compressed_tensors, config, decoder, tensors
 from jaxcomp.llm.compressed_tensors import Shapes
 from jaxcomp.llm.decoder import Params
+from jaxcomp.llm.progress import LOG
 from jaxcomp.llm.source import Source
 from jaxcomp.llm.tensors import Tensor
 from jaxcomp.numerics.quantized_array import QuantizedArray
@@ -38,12 +39,14 @@ class Checkpoint:
 
     Attributes:
       scheme: how it is quantized, or None.
+      unused: the stored tensors that are no part of the model, known once `tensors` is.
     """
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.source = Source(model)
         self.raw_config = self.source.json("config.json")
         self.config = config.parse(self.raw_config)
+        self.unused: list[str] = []
 
     @functools.cached_property
     def scheme(self) -> Any:
@@ -53,15 +56,24 @@ class Checkpoint:
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
         scheme = self.scheme  # An unsupported one is refused before the download.
+        if any(self.source.folder.glob("adapter_model.*")):
+            raise ValueError(
+                f"{self.source.name} holds an adapter beside its weights. Merge the two with "
+                "PEFT's merge_and_unload or, for the base model, move adapter_model.* away."
+            )
         found = {
             # A model saved without its head lacks the prefix.
             name if name.startswith(("model.", "lm_head.")) else f"model.{name}": tensor
             for name, tensor in tensors.locate(self.source).items()
             if not name.endswith("rotary_emb.inv_freq")
         }
+        if self.config.tied and _HEAD_WEIGHT in found:  # Either name may stand for both.
+            head = found[_HEAD_WEIGHT]
+            if found.setdefault(EMBEDDING, head) is head or head.equals(found[EMBEDDING]):
+                del found[_HEAD_WEIGHT]
         table = self.config.vocabulary, self.config.hidden
         expected: Shapes = {EMBEDDING: table, _NORM: table[1:]}
-        if _HEAD_WEIGHT in found or not self.config.tied:
+        if _HEAD_WEIGHT in found or not (self.config.tied or self.config.bare):
             expected[_HEAD_WEIGHT] = table
         codes: dict[str, tuple[Any, ...]] = {}
         for start in map(prefix, range(self.config.depth)):
@@ -72,8 +84,35 @@ class Checkpoint:
                     parts = compressed_tensors.shapes(scheme, *shape)
                     codes |= {f"{start}{name}.{part}": _dtypes(part, scheme) for part in parts}
                 expected |= {f"{start}{name}.{part}": size for part, size in parts.items()}
-        _compare(self.source.name, found, expected, codes)
-        return found
+        self.unused = self._unused(found, expected)
+        used = {name: found[name] for name in found.keys() - self.unused}
+        _compare(self.source.name, used, expected, codes)
+        if self.unused:
+            LOG.warning("%s no part of this model, and so left out.", _some(self.unused))
+        return used
+
+    def _unused(self, found: Mapping[str, Tensor], expected: Shapes) -> list[str]:
+        """A tensor is kept, and so refused, if the model may well have been trained with it."""
+        layers = {name.rpartition(".")[0] for name in expected}
+        blocks = tuple(map(prefix, range(self.config.depth)))
+        own_code = bool(self.raw_config.get("auto_map"))
+        return sorted(
+            name
+            for name in found
+            if name.rpartition(".")[0] not in layers and not (own_code and name.startswith(blocks))
+        )
+
+    @property
+    def predicts(self) -> bool:
+        """Whether it has a head. A model that was saved for its embeddings may not."""
+        return self.config.tied or _HEAD_WEIGHT in self.tensors
+
+    def quantized_config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the config.json of a quantized copy."""
+        raw = {key: v for key, v in self.raw_config.items() if key != "transformers_weights"}
+        if self.config.tied and _HEAD_WEIGHT in self.tensors:
+            raw["tie_word_embeddings"] = False  # vLLM would skip a head that differs.
+        return raw | {"quantization_config": settings}
 
     @property
     def dtype(self) -> np.dtype:
@@ -81,20 +120,15 @@ class Checkpoint:
 
     def read_ends(self) -> dict[str, np.ndarray]:
         """Returns the embedding, the last norm and, unless it is the embedding, the head."""
-        flat = {
-            name: self.tensors[name].read()
-            for name in (EMBEDDING, _NORM, _HEAD_WEIGHT)
-            if name in self.tensors
-        }
-        if (
-            self.config.tied
-            and _HEAD_WEIGHT in flat
-            and np.array_equal(flat[_HEAD_WEIGHT], flat[EMBEDDING])
-        ):
-            del flat[_HEAD_WEIGHT]
-        return flat
+        names = filter(self.tensors.get, (EMBEDDING, _NORM, _HEAD_WEIGHT))
+        return {name: self.tensors[name].read() for name in names}
 
     def ends(self) -> Params:
+        if not self.predicts:
+            raise ValueError(
+                f"{self.source.name} has no lm_head.weight, so it predicts no tokens. It can only "
+                "be quantized, with --calibration FILE."
+            )
         flat = {name.removeprefix("model."): array for name, array in self.read_ends().items()}
         return jax.device_put(nest(flat))
 
@@ -134,17 +168,21 @@ def _dtypes(part: str, scheme: Any) -> tuple[Any, ...]:
     return (jnp.int32, jnp.int64) if part == "weight_shape" else (jnp.int32,)
 
 
+def _some(names: Collection[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} other tensors are" if len(names) > 1 else " is")
+
+
 def _compare(
     model: str, found: Mapping[str, Tensor], expected: Shapes, dtypes: Mapping[str, tuple[Any, ...]]
 ) -> None:
     problem = f"The weights of {model} do not fit its config.json:"
-    for names, what in (
-        (expected.keys() - found, "missing"),
-        (found.keys() - expected, "not expected"),
-    ):
-        if names:
-            others = f" and {len(names) - 1} other tensors are" if len(names) > 1 else " is"
-            raise ValueError(f"{problem} {min(names)}{others} {what}.")
+    if missing := expected.keys() - found:
+        raise ValueError(f"{problem} {_some(missing)} missing.")
+    if extra := found.keys() - expected:
+        raise ValueError(
+            f"{problem} {_some(extra)} not expected, and would change what a layer computes. "
+            "Correct the config, or remove them."
+        )
     for name, shape in expected.items():
         actual = found[name]
         sizes = zip(shape, actual.shape, strict=False)

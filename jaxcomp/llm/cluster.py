@@ -1,6 +1,9 @@
 """The devices and hosts that share a job, and how arrays get on and off them."""
 
 import contextlib
+import os
+import socket
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +13,22 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from jaxcomp.llm.tensors import Tensor
+
+
+def connect() -> int:
+    """Meets the other hosts, and returns how many of them run on this machine, itself included."""
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise ValueError(unjoined(jax.process_count()))
+    own = zlib.crc32(os.fsencode(socket.gethostname())) >> 1
+    return from_each_host(own).count(own)
+
+
+def unjoined(hosts: int) -> str:
+    return (
+        f"This is one of the {hosts} hosts of a pod, and they have not been joined. Run the "
+        f"command on each with --hosts {hosts}, its own --host-index, and as --coordinator the "
+        "ADDRESS:PORT of host 0."
+    )
 
 
 def choose_devices(count: int | None) -> list[Any]:

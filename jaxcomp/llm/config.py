@@ -1,26 +1,53 @@
 """Reads a Hugging Face config.json, and refuses whatever the decoder would get wrong."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
+import jax
 
-# By model type: the name of its classes, and transformers' defaults where they are not Llama's.
-_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
-_FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
-    "llama": ("Llama", {}),
-    "mistral": ("Mistral", {"num_key_value_heads": 8, "sliding_window": 4096}),
-    "qwen2": ("Qwen2", _QWEN),
-    "qwen3": ("Qwen3", _QWEN | {"head_dim": 128}),
+from jaxcomp.llm import rope
+from jaxcomp.llm.rope import Rope, number
+
+# By model type, transformers' defaults for the keys that a config leaves out.
+_LLAMA = {
+    **{"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008},
+    **{"num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048},
 }
-_ONLY = {
-    "hidden_act": "silu",
-    "partial_rotary_factor": 1,
-    "rope_interleaved": False,
-    "is_causal": True,
+_MISTRAL = _LLAMA | {
+    **{"intermediate_size": 14336, "max_position_embeddings": 131072},
+    **{"num_key_value_heads": 8, "sliding_window": 4096},
 }
+_QWEN = _LLAMA | {
+    **{"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768},
+    **{"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
+}
+_FAMILIES: dict[str, dict[str, int]] = {
+    "llama": _LLAMA,
+    "mistral": _MISTRAL,
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    **dict.fromkeys(["silu", "swish"], jax.nn.silu),
+    **dict.fromkeys(["gelu", "gelu_python"], functools.partial(jax.nn.gelu, approximate=False)),
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate"], jax.nn.gelu),
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_python_tanh"], jax.nn.gelu),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jax.nn.relu(x) ** 2,
+    "relu6": jax.nn.relu6,
+    "leaky_relu": jax.nn.leaky_relu,
+    "hardswish": jax.nn.hard_swish,
+    "mish": jax.nn.mish,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jax.nn.tanh,
+    "linear": lambda x: x,
+}
+_ONLY = {"rope_interleaved": False, "is_causal": True}
+# These have a head that predicts no tokens.
+_OTHER_TASKS = "Classification", "QuestionAnswering", "RewardModel"
 _MOST_LAYERS = 10_000
 
 ATTENTION = tuple(f"self_attn.{name}_proj" for name in "qkvo")
@@ -34,7 +61,8 @@ class Config:
     Attributes:
       context: the longest sequence that the model was made for, if its config says.
       biased: the projections that have a bias.
-      frequencies: RoPE's angle per position, for each pair of a head's dimensions.
+      activation: the function on the MLP's gate.
+      bare: whether it was saved as a base model, which needs no head.
       windows: for each block, how many positions a token sees, or None for all.
     """
 
@@ -49,7 +77,9 @@ class Config:
     qk_norm: bool
     context: int | None
     biased: tuple[str, ...]
-    frequencies: tuple[float, ...]
+    activation: Callable[[jax.Array], jax.Array]
+    bare: bool
+    rope: Rope
     windows: tuple[int | None, ...]
 
     @property
@@ -90,17 +120,19 @@ def parse(given: Mapping[str, Any]) -> Config:
         raise ValueError(
             f"The model type {family!r} is not supported. jaxcomp reads {', '.join(_FAMILIES)}."
         )
-    prefix, defaults = _FAMILIES[family]
-    for name in given.get("architectures") or ():
-        if name not in (f"{prefix}ForCausalLM", f"{prefix}Model"):
-            raise ValueError(f"The architecture {name} is not supported, only {prefix}ForCausalLM.")
-    if given.get("auto_map"):
+    architectures = [*map(str, given.get("architectures") or ())]
+    for name in architectures:
+        if name.endswith(_OTHER_TASKS):
+            raise ValueError(f"The architecture {name} is not supported, only language models.")
+    raw = {**_FAMILIES[family], **given}
+    for key, only in _ONLY.items():
+        if raw.get(key) not in (None, only):
+            raise ValueError(f"config.json sets {key} to {raw[key]!r}. Only {only!r} is supported.")
+    if (activation := str(raw.get("hidden_act") or "silu")) not in _ACTIVATIONS:
         raise ValueError(
-            "config.json has an auto_map, so the model has code of its own, which jaxcomp does not "
-            f"run. If it is a plain {prefix} model, remove that key."
+            f"config.json sets hidden_act to {activation!r}, which is none of "
+            f"{', '.join(_ACTIVATIONS)}."
         )
-    raw = {**defaults, **given}
-    _refuse_features(raw)
 
     hidden, heads = _count(raw, "hidden_size"), _count(raw, "num_attention_heads")
     kv_heads, head_size = (
@@ -124,67 +156,30 @@ def parse(given: Mapping[str, Any]) -> Config:
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        epsilon=_number(raw, "rms_norm_eps", 1e-6),
+        epsilon=number(raw, "rms_norm_eps", 1e-6),
         tied=bool(raw.get("tie_word_embeddings")),
         qk_norm=family == "qwen3",
-        context=_count(raw, limit) if raw.get(limit := "max_position_embeddings") else None,
+        context=_count(raw, limit) if given.get(limit := "max_position_embeddings") else None,
         biased=biased,
-        frequencies=tuple(_frequencies(raw, head_size).tolist()),
+        activation=_ACTIVATIONS[activation],
+        bare=bool(architectures) and all(name.endswith("Model") for name in architectures),
+        rope=rope.parse(raw, head_size),
         windows=_windows(raw, family),
     )
 
 
-def _refuse_features(raw: Mapping[str, Any]) -> None:
-    for key, only in _ONLY.items():
-        if raw.get(key) not in (None, only):
-            raise ValueError(f"config.json sets {key} to {raw[key]!r}. Only {only!r} is supported.")
-
-
-def _number(raw: Mapping[str, Any], key: str, default: float | None = None) -> float:
-    value = default if raw.get(key) is None else raw[key]
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"config.json must give {key} as a positive number, not {value!r}.")
-    return value
-
-
 def _count(raw: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    if (value := _number(raw, key, default)) % 1:
+    if (value := number(raw, key, default)) % 1:
         raise ValueError(f"config.json must give {key} as a whole number, not {value!r}.")
     return int(value)
-
-
-def _frequencies(raw: Mapping[str, Any], head_size: int) -> np.ndarray:
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-        raise ValueError(f"Only one set of RoPE settings for all layers is supported, not {rope}.")
-    _refuse_features(rope)
-    theta = _number(rope, "rope_theta", _number(raw, "rope_theta", 10_000))
-    frequencies = float(theta) ** -(np.arange(0, head_size, 2) / head_size)
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind == "default":
-        return frequencies
-    if kind not in ("linear", "llama3"):
-        raise ValueError(
-            f"The RoPE type {kind!r} is not supported, only default, linear and llama3."
-        )
-    slowed = frequencies / _number(rope, "factor")
-    if kind == "linear":
-        return slowed
-    key = "original_max_position_embeddings"
-    context = _number(raw if raw.get(key) else rope, key, raw.get("max_position_embeddings"))
-    ramp = [_number(rope, f"{end}_freq_factor") for end in ("low", "high")]
-    kept = np.interp(context * frequencies / (2 * np.pi), ramp, [0, 1])
-    return kept * frequencies + (1 - kept) * slowed
 
 
 def _windows(raw: Mapping[str, Any], family: str) -> tuple[int | None, ...]:
     if (depth := _count(raw, "num_hidden_layers")) > _MOST_LAYERS:
         raise ValueError(f"config.json asks for {depth} layers, and the limit is {_MOST_LAYERS}.")
     qwen, kinds = family.startswith("qwen"), raw.get("layer_types")
-    allowed = ("full_attention", "sliding_attention") if qwen else ("full_attention",)
-    if kinds and (
-        family == "mistral" or len(kinds) != depth or any(k not in allowed for k in kinds)
-    ):
+    allowed = ["full_attention", *["sliding_attention"] * (family != "llama")]
+    if kinds and (len(kinds) != depth or any(kind not in allowed for kind in kinds)):
         raise ValueError(
             f"These layer_types are not supported in a {family} of {depth} layers: {kinds}."
         )

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxcomp.llm.config import Config
 
@@ -111,13 +110,20 @@ def _block(
     x += _dense(attention["o_proj"], unpadded(mixed))
 
     h = unpadded(_norm(config, params["post_attention_layernorm"], x))
-    gated = jax.nn.silu(_dense(mlp["gate_proj"], h)) * _dense(mlp["up_proj"], h)
+    gated = config.activation(_dense(mlp["gate_proj"], h)) * _dense(mlp["up_proj"], h)
     return x + _dense(mlp["down_proj"], unpadded(gated)), seen
 
 
 def _product(weight: jax.Array, x: jax.Array) -> jax.Array:
     axes = (((x.ndim - 1,), (1,)), ((), ()))
-    return jax.lax.dot_general(x, weight.astype(x.dtype), axes, preferred_element_type=jnp.float32)
+    return jax.lax.dot_general(x, weight.astype(x.dtype), axes, _precision(x), jnp.float32)
+
+
+def _precision(x: jax.Array) -> str | None:
+    """Left to itself, a TPU multiplies float32 in bfloat16, and a GPU in TF32."""
+    if x.dtype != jnp.float32:
+        return None
+    return jax.config.jax_default_matmul_precision or "highest"
 
 
 def _dense(params: Params, x: jax.Array) -> jax.Array:
@@ -133,9 +139,11 @@ def _norm(config: Config, params: Params, x: jax.Array) -> jax.Array:
 
 def _rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
     """RoPE, in which dimension i pairs with i + head_size / 2."""
-    angles = positions[:, None, None].astype(jnp.float32) * np.array(config.frequencies, np.float32)
+    frequencies = config.rope.frequencies(positions[-1] + 1)
+    angles = positions[:, None, None].astype(jnp.float32) * frequencies
+    waves = [config.rope.magnitude * wave(angles) for wave in (jnp.cos, jnp.sin)]
     # Without the barrier, XLA computes each sine again for every head of every sequence.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    cos, sin = jax.lax.optimization_barrier(waves)
     a, b = jnp.split(x, 2, -1)
     return jnp.concat([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
@@ -144,14 +152,16 @@ def _attend(q: jax.Array, seen: Cache, positions: jax.Array, window: int | None)
     """Returns [batch, queries, heads * head size]. Neighbouring heads share their keys."""
     (batch, length, _, size), (_, kv_heads, keys, _) = q.shape, seen.keys.shape
     rows = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
-    scores = jnp.einsum("bhqd,bhkd->bhqk", rows, seen.keys, preferred_element_type=jnp.float32)
+    einsum = functools.partial(
+        jnp.einsum, precision=_precision(q), preferred_element_type=jnp.float32
+    )
+    scores = einsum("bhqd,bhkd->bhqk", rows, seen.keys)
     distance = jnp.tile(positions, rows.shape[2] // length)[:, None] - jnp.arange(keys)
     visible = (distance >= 0) & (distance < (window or keys))
     scores = scores * size**-0.5 + jnp.where(visible, 0, -jnp.inf)
     # Softmax, with the division left until there are fewer numbers to divide.
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    operands = weights.astype(q.dtype), seen.values
-    mixed = jnp.einsum("bhqk,bhkd->bhqd", *operands, preferred_element_type=jnp.float32)
+    mixed = einsum("bhqk,bhkd->bhqd", weights.astype(q.dtype), seen.values)
     mixed /= weights.sum(-1, keepdims=True)
     return (
         mixed.astype(q.dtype)

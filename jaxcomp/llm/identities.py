@@ -1,20 +1,15 @@
 """What tells one job from another, so that a run goes on only from its own progress."""
 
 import dataclasses
-import hashlib
-import json
 from typing import Any
 
 import jax
 
-from jaxcomp.llm import cluster, output
+from jaxcomp.llm import cluster, files
 from jaxcomp.llm.calibration import Calibration
 from jaxcomp.llm.checkpoint import Checkpoint
+from jaxcomp.llm.files import digest_json as digest
 from jaxcomp.llm.job import Job
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def settings(job: Job) -> dict[str, Any]:
@@ -28,11 +23,11 @@ def of(job: Job, checkpoint: Checkpoint, data: Calibration | None, seed: int) ->
     options["layer_parallel"] = job.layer_parallel
     source, shards = checkpoint.source, sorted({t.path for t in checkpoint.tensors.values()})
     own_shards = shards[jax.process_index() :: job.hosts]
-    small = {str(name): output.digest(source.folder / name) for name in source.companions()}
+    small = files.digests(source.folder, map(str, source.essentials()))
     return {f"--{name.replace('_', '-')}": value for name, value in options.items()} | {
         "the layers to quantize": digest(job.ignored),
-        "the calibration text": digest(data),
-        "the weights": digest([*map(output.digest, own_shards)]),
+        "the calibration text": digest(data and [data.sequences, data.check, data.held_out]),
+        "the weights": digest([*map(files.digest, own_shards)]),
         "the config or the tokenizer": digest([checkpoint.raw_config, small]),
         "the kind of hardware": [job.machine.platform, job.working_dtype.name],
     }
@@ -40,7 +35,7 @@ def of(job: Job, checkpoint: Checkpoint, data: Calibration | None, seed: int) ->
 
 def shared(identity: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     """Joins the hosts' checksums of the weights, and refuses hosts that differ in all else."""
-    layout = {name: tensor[1:3] for name, tensor in checkpoint.tensors.items()}
+    layout = {name: (tensor.offset, tensor.shape) for name, tensor in checkpoint.tensors.items()}
     weights = "".join(cluster.digests_from_each_host(identity["the weights"]))
     identity = identity | {"the weights": weights}
     if len({*cluster.digests_from_each_host(digest([identity, layout]))}) > 1:

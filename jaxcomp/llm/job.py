@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.llm import selection
+from jaxcomp.llm import selection, serving
 from jaxcomp.llm.checkpoint import Checkpoint
 from jaxcomp.llm.config import Config
 from jaxcomp.llm.machine import Machine, working_dtype
@@ -27,6 +27,7 @@ class Job:
       dtype: that of the stored weights.
       has_text: whether a calibration file is given.
       devices: how many there are on all hosts together.
+      servable: whether the layers and the default group size were chosen to suit vLLM.
     """
 
     config: Config
@@ -41,6 +42,7 @@ class Job:
     devices: int
     hosts: int
     layer_parallel: bool
+    servable: bool
 
     @classmethod
     def of(
@@ -56,6 +58,7 @@ class Job:
         devices: int = 1,
         hosts: int = 1,
         layer_parallel: bool = False,
+        servable: bool = True,
     ) -> "Job":
         config, raw = checkpoint.config, checkpoint.raw_config
         if raw.get("quantization_config"):
@@ -68,11 +71,9 @@ class Job:
             raise ValueError(f"{hosts} hosts cannot share {devices} devices evenly.")
         if layer_parallel and hosts > 1:
             raise ValueError("--layer-parallel runs on one host. Leave it out to use several.")
-        chosen, ignored = selection.select(config, ignore)
-        asked, recipe = recipe, recipe.for_layers({name: n for name, (_, n) in chosen.items()})
-        if recipe != asked:
-            size = recipe.group_size
-            LOG.info("Using groups of %s, the largest size that divides every layer.", size)
+        chosen, ignored = selection.select(config, ignore, servable)
+        inputs = {name: n for name, (_, n) in chosen.items()}
+        recipe = serving.with_group_size(recipe, config, inputs, servable)
 
         usual_samples, usual_length = (32, 512) if machine.platform == "cpu" else (512, 2048)
         samples = samples or usual_samples
@@ -83,7 +84,7 @@ class Job:
         config.check_length(length)
         stated = raw.get("dtype") or raw.get("torch_dtype")
         dtype = jnp.dtype(stated if stated in ("bfloat16", "float16") else "float32")
-        amounts = has_text, samples, length, devices, hosts, layer_parallel
+        amounts = has_text, samples, length, devices, hosts, layer_parallel, servable
         return cls(config, recipe, machine, chosen, ignored, dtype, *amounts)
 
     @property

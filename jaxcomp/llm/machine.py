@@ -29,8 +29,9 @@ def describe(
     platform: str | None = None,
     memory_limit: int | str | None = None,
     host_memory_limit: int | str | None = None,
+    processes: int = 1,
 ) -> Machine:
-    """Fills in the limits that are not given."""
+    """Fills in the limits that are not given, for one of the processes that share this machine."""
     if platform not in (None, *PLATFORMS):
         raise ValueError(f"Unknown platform {platform!r}. Choose from {', '.join(PLATFORMS)}.")
     device, host = (
@@ -44,7 +45,7 @@ def describe(
         found = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") if here else None
         device = int(_DEVICE_SHARE * (found or _USUAL_DEVICES[platform]))
     if host is None and here:
-        host = int(_HOST_SHARE * host_memory())
+        host = int(_HOST_SHARE * host_memory()) // processes
     return Machine(platform, device, host)
 
 

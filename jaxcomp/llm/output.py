@@ -1,10 +1,9 @@
-"""Writes a checkpoint shard by shard, in a folder that gets its name only when it is complete."""
+"""Writes a checkpoint shard by shard, in a folder from which it moves only when it is complete."""
 
 import contextlib
 import errno
-import hashlib
 import json
-import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,56 +12,19 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jaxcomp.llm.source import INDEX, Source
-from jaxcomp.llm.workspace import write_json
+from jaxcomp.llm import checksums, destination, files, tensors
+from jaxcomp.llm.checkpoint import Checkpoint
+from jaxcomp.llm.checksums import REPORT
+from jaxcomp.llm.files import write_json
+from jaxcomp.llm.source import INDEX
 
-REPORT = "jaxcomp-report.json"
-
-
-def _files(folder: Path) -> list[str]:
-    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return sorted(path.relative_to(folder).as_posix() for path in found)
-
-
-def check_destination(out: Path) -> None:
-    """Refuses anything but a new folder, an empty one, or one that holds only an earlier result."""
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise FileExistsError(f"{out} is a file. Choose another --out.")
-    try:
-        ours = {REPORT, *json.loads((out / REPORT).read_bytes())["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
-    for entry in sorted(out.iterdir()):
-        names = [f"{entry.name}/{name}" for name in _files(entry)] if entry.is_dir() else []
-        if other := set(names or [entry.name]) - ours:
-            raise FileExistsError(
-                f"{out} holds {min(other)}, which jaxcomp did not write. Choose another --out."
-            )
-    if out.is_mount() or out == Path.cwd():
-        raise FileExistsError(
-            f"{out} is the working folder or a mount point, so it cannot be replaced. Name a new "
-            "folder inside it."
-        )
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def finished_report(out: Path, job: str) -> dict[str, Any] | None:
-    """Returns the report in `out`, if that folder is this job's result and is intact."""
-    try:
-        report = json.loads((out / REPORT).read_bytes())
-        if report["job"] == job and report["sha256"] == {
-            name: digest(out / name) for name in _files(out) if name != REPORT
-        }:
-            return report
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    return None
+FOLDERS = "model", "shards", "replaced"
+_CONFIG, _COPIED = "config.json", "copied.json"
+# What a job computes, and what a kill leaves of it. All else in a draft is known by its checksum.
+_COMPUTED = re.compile(
+    rf"model-\d{{5}}-of-\d{{5}}\.safetensors|\.tmp\w{{6}}|({INDEX}|{REPORT})(\.tmp)?"
+)
+_RECORD = re.compile(rf"(\d+\.json|{_COPIED})(\.tmp)?|copying|{_CONFIG}(\.tmp)?")
 
 
 class Draft:
@@ -72,11 +34,8 @@ class Draft:
     """
 
     def __init__(self, workspace: Path, shards: int) -> None:
-        self._folder, self._records, self._shards = (
-            workspace / "model",
-            workspace / "shards",
-            shards,
-        )
+        self._folder, self._records, self._replaced = (workspace / name for name in FOLDERS)
+        self._shards = shards
 
     def _name(self, shard: int) -> str:
         return f"model-{shard + 1:05}-of-{self._shards:05}.safetensors"
@@ -84,65 +43,115 @@ class Draft:
     def _record(self, shard: int) -> dict[str, Any]:
         return json.loads((self._records / f"{shard}.json").read_bytes())
 
-    def start(self, config: Mapping[str, Any], source: Source) -> None:
-        """Writes all but the weights."""
+    def _copied(self) -> dict[str, str]:
+        """The checksums of the config and the companions."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self._records / _COPIED).read_bytes()))
+        return {}
+
+    def _small(self) -> list[str]:
+        return [name for name in files.visible(self._folder) if not _COMPUTED.fullmatch(name)]
+
+    def check(self, companions: Mapping[str, Path]) -> None:
+        """Refuses a draft that someone has added to or edited."""
+        small, recorded = self._small(), self._copied()
+        if unlisted := small and not recorded:  # Then the originals vouch for their copies.
+            recorded = {n: files.digest(companions[n]) for n in small if n in companions}
+            recorded |= files.digests(self._folder, [_CONFIG])
+        destination.require_unchanged(self._folder, small, recorded)
+        if unlisted:
+            self._records.mkdir(exist_ok=True)
+            write_json(self._records / _COPIED, recorded)
+
+    def start(self, config: Mapping[str, Any], companions: Mapping[str, Path]) -> None:
+        """Writes all but the weights. A file appears only whole, and after its checksum."""
         for folder in (self._folder, self._records):
             folder.mkdir(exist_ok=True)
-        write_json(self._folder / "config.json", config)
-        for name in source.companions():
-            (self._folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source.folder / name, self._folder / name)
+        write_json(self._records / _CONFIG, config)
+        originals = {_CONFIG: self._records / _CONFIG, **companions}
+        write_json(self._records / _COPIED, {n: files.digest(p) for n, p in originals.items()})
+        for name, original in originals.items():
+            files.sync(copy := shutil.copyfile(original, self._records / "copying"))
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            copy.replace(self._folder / name)
 
-    def keep(self, shards: int) -> None:
+    def keep(self, shards: int, out: Path) -> None:
         """Checks the first shards, and deletes all else, such as what a kill left half written."""
         for shard in range(shards):
             path = self._folder / self._name(shard)
             with contextlib.suppress(OSError, ValueError, KeyError):
-                if digest(path) == self._record(shard)["sha256"]:
+                if not path.exists():  # A kill may have come while the shards were moving.
+                    shutil.copy(out / path.name, path)
+                if files.digest(path) == self._record(shard)["sha256"]:
                     continue
             raise ValueError(f"{path} is missing or damaged. Pass --restart to start again.")
-        for name in {*_files(self._folder)} - {*map(self._name, range(shards))}:
+        self._delete({*map(self._name, range(shards))})
+
+    def discard(self) -> None:
+        """Deletes the draft and the result that it replaced, but for any file that is not ours."""
+        self._delete(set())
+        for path in [*self._records.glob("*")]:
+            if _RECORD.fullmatch(path.name):
+                path.unlink()
+        shutil.rmtree(self._replaced, ignore_errors=True)  # Each file was checked as it went in.
+        for folder in (self._folder, self._records):
+            files.prune(folder)
+
+    def _delete(self, kept: set[str]) -> None:
+        recorded = self._copied()
+        found = files.digests(self._folder, recorded.keys() & self._small())
+        names = [name for name in found if found[name] == recorded[name]]
+        names += [path.name for path in self._folder.glob("*") if _COMPUTED.fullmatch(path.name)]
+        for name in {*names} - kept:
             (self._folder / name).unlink()
+        files.prune_parents(self._folder, recorded)
 
     def write_shard(
-        self, shard: int, tensors: Mapping[str, Any], layers: Sequence[Mapping[str, Any]] = ()
+        self, shard: int, contents: Mapping[str, Any], layers: Sequence[Mapping[str, Any]] = ()
     ) -> None:
         path = self._folder / self._name(shard)
-        arrays = {key: np.ascontiguousarray(tensor) for key, tensor in tensors.items()}
+        arrays = {key: np.ascontiguousarray(tensor) for key, tensor in contents.items()}
         try:
             safetensors.numpy.save_file(arrays, path, {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(errno.EIO, str(error)) from None
-        shutil.copymode(self._folder / "config.json", path)  # It starts private.
-        _sync(path)
+        shutil.copymode(self._folder / _CONFIG, path)  # It starts private.
+        files.sync(path)
+        stored = tensors.header(path)
+        if not all(stored[name].holds(array) for name, array in arrays.items()):
+            raise OSError(errno.EIO, f"{path} does not read back as it was written")
         sizes = {name: array.nbytes for name, array in arrays.items()}
-        record = {"sha256": digest(path), "bytes": sizes, "layers": layers}
+        record = {"sha256": files.digest(path), "bytes": sizes, "layers": layers}
         write_json(self._records / f"{shard}.json", record)
 
     def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:
-        """Writes the index and the report, which it completes and returns."""
+        """Writes the index and the report, reads everything back, and returns the whole report."""
         records = {self._name(shard): self._record(shard) for shard in range(self._shards)}
         places = {tensor: name for name, record in records.items() for tensor in record["bytes"]}
         size = sum(sum(record["bytes"].values()) for record in records.values())
         write_json(self._folder / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
         digests = {name: record["sha256"] for name, record in records.items()}
-        for name in sorted({*_files(self._folder)} - digests.keys()):
-            _sync(self._folder / name)
-            digests[name] = digest(self._folder / name)
+        digests |= files.digests(self._folder, [INDEX])
         layers = [layer for record in records.values() for layer in record["layers"]]
-        whole = {**report, "bytes": size, "layers": layers, "files": sorted(digests)}
-        write_json(self._folder / REPORT, whole := whole | {"sha256": digests})
+        whole = self._seal({**report, "bytes": size, "layers": layers}, digests)
+        _ = Checkpoint(self._folder).tensors
+        return whole
+
+    def amend(self, report: dict[str, Any], out: Path) -> dict[str, Any]:
+        """Brings the small files of the result in `out` up to date, and returns its report."""
+        present = {n: digest for n, digest in report["sha256"].items() if (out / n).exists()}
+        if self._copied().items() <= present.items():
+            return report
+        report = self._seal(report, present)
+        self.publish(out)
+        return report
+
+    def _seal(self, report: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
+        copied = self._copied()
+        destination.require_unchanged(self._folder, [*{*self._small(), *copied}], copied)
+        write_json(self._folder / REPORT, whole := checksums.sealed(report, {**digests, **copied}))
         return whole
 
     def publish(self, out: Path) -> None:
-        """Renames the draft to `out`. An earlier result moves into the workspace."""
-        check_destination(out)
-        if out.exists():
-            shutil.rmtree(replaced := self._folder.with_name("replaced"), ignore_errors=True)
-            out.rename(replaced)
-        self._folder.rename(out)
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+        shutil.rmtree(self._replaced, ignore_errors=True)
+        destination.publish(self._folder, out, self._replaced)

@@ -39,7 +39,7 @@ class Pipeline:
         self._job, self._checkpoint, self._devices = job, checkpoint, devices
         self._space, self._draft = space, draft
         self._cluster = Cluster(devices[: job.shards])
-        self._is_scored = any(len(sequence) > 1 for sequence in data.check)
+        self._is_scored = checkpoint.predicts and any(len(sequence) > 1 for sequence in data.check)
         fitted = batching.batches(data.sequences, job.length, job.shards)
         # There must be a batch to find the layers with, and one to save after the last block.
         self._checked = batching.batches(data.check or [[0]], job.length, job.shards)

@@ -125,7 +125,9 @@ def make(job: Job) -> Plan:
 def _writing_rows(job: Job) -> int:
     if job.has_text or job.hosts > 1:
         return 0
-    for rows in range(min(job.samples + calibration.HELD_OUT, _MOST_ROWS), 0, -1):
+    most = min(job.samples + calibration.HELD_OUT, _MOST_ROWS)
+    # With fewer, one block at a time also has a cache for the whole batch.
+    for rows in range(most, min(-(-most // job.config.depth), most - 1), -1):
         found = terms.terms(job, terms.symbols(job), rows)
         size, limit = found["own text"].bytes, job.machine.device_limit
         if job.machine.platform == "cpu":

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ import jax
 from jaxcomp.llm import (
     calibration,
     cluster,
+    companions,
     compressed_tensors,
+    destination,
+    files,
     identities,
     machine,
-    output,
     plan,
     workspace,
 )
@@ -34,7 +36,6 @@ from jaxcomp.llm.workspace import Workspace
 from jaxcomp.ptq.recipe import Recipe
 
 REPORT_VERSION = 1
-_OWN_TEXT = "text.json"
 
 
 def quantize(
@@ -43,6 +44,7 @@ def quantize(
     recipe: Recipe,
     *,
     text: Path | None = None,
+    column: str | None = None,
     samples: int | None = None,
     length: int | None = None,
     ignore: Iterable[str] = (),
@@ -55,16 +57,18 @@ def quantize(
     track: Track = silently,
 ) -> dict[str, Any] | None:
     """Writes a compressed-tensors checkpoint. Host 0 returns the report that lies beside it."""
-    started, folder = time.monotonic(), Path(out).expanduser().resolve()
-    cluster.from_each_host(0)  # Connecting has a time limit, so it comes before any long work.
+    started, folder = time.monotonic(), Path(os.path.realpath(files.local(out)))
+    if column is not None and text is None:
+        raise ValueError("--column names a column of the --calibration file, and there is none.")
+    sharers = cluster.connect()  # It has a time limit, so it comes before any long work.
     with contextlib.ExitStack() as stack:
         with cluster.together():
-            output.check_destination(folder)
+            earlier = None if jax.process_index() else destination.earlier_result(folder)
             checkpoint, chosen = Checkpoint(model), cluster.choose_devices(devices)
             job = Job.of(
                 checkpoint,
                 recipe,
-                machine.describe(None, memory_limit, host_memory_limit),
+                machine.describe(None, memory_limit, host_memory_limit, sharers),
                 has_text=text is not None,
                 samples=samples,
                 length=length,
@@ -72,36 +76,46 @@ def quantize(
                 devices=len(chosen),
                 hosts=jax.process_count(),
                 layer_parallel=layer_parallel,
+                servable=restart or Workspace(folder).is_servable(),
             )
             if job.dtype.itemsize == 2:  # Otherwise config.json may only have left the dtype out.
                 _fitting(job)  # Before the weights are downloaded.
             tokenizer = Tokenizer(checkpoint)
-            data = calibration.from_file(text, tokenizer, job.samples, job.length) if text else None
+            amount = job.samples, job.length, column
+            data = calibration.from_file(text, tokenizer, *amount) if text else None
             job = dataclasses.replace(job, dtype=checkpoint.dtype)
             planned = _fitting(job)
             space = stack.enter_context(workspace.claim(folder))
             draft = None if jax.process_index() else Draft(space.folder, job.config.depth + 1)
+            copied: dict[str, Path] = {}
+            if draft:
+                copied = companions.find(checkpoint.source, [folder, text or folder])
+                draft.check(copied)
             identity = identities.of(job, checkpoint, data, seed)
         identity = identities.shared(identity, checkpoint)
         with cluster.together():
-            report = (
-                None if restart else output.finished_report(folder, identities.digest(identity))
-            )
+            report = None
             if restart:
                 space.clear()
-            elif report is None:
+            elif earlier and _is_whole(earlier, identity, folder):
+                (small := Draft(space.spill, 0)).start(_config(job, checkpoint), copied)
+                report = small.amend(earlier, folder)
+            else:
                 space.check(identity)
         if cluster.from_each_host(report is not None)[0]:
             LOG.info("%s already holds this result. --restart would compute it again.", folder)
             with contextlib.suppress(ValueError):  # Another job's progress stays.
                 space.check(identity)
                 space.clear()
-            return report if draft else None
+            return report
 
         finished = _finished_everywhere(space)
         try:
             with cluster.together():
-                _prepare(job, planned, checkpoint, space, draft, identity, finished)
+                _prepare(job, planned, space, identity, finished, copied)
+                if draft:
+                    draft.keep(finished and finished + 1, folder)
+                    draft.start(_config(job, checkpoint), copied)
                 data = data or _own_text(job, planned, checkpoint, tokenizer, space, seed, track)
                 pipeline = Pipeline(job, planned, checkpoint, data, chosen, space, draft)
                 pipeline.restore(finished) if finished else pipeline.embed()
@@ -110,8 +124,8 @@ def quantize(
             scores = pipeline.score()
             with cluster.together():
                 if draft:
-                    report = _report(job, checkpoint, data, text, seed) | {
-                        "job": identities.digest(identity),
+                    report = _report(job, checkpoint, data, text, column, seed) | {
+                        "job": files.digest_json(identity),
                         "quality": scores and {**scores._asdict(), "held_out": data.held_out},
                         "resumed_after": finished,
                         "seconds": round(time.monotonic() - started, 1),
@@ -124,6 +138,20 @@ def quantize(
             raise OSError(f"{folder} was not written, and nothing was changed: {error}") from error
         space.clear()
     return report if draft else None
+
+
+def _is_whole(report: Mapping[str, Any], identity: Mapping[str, Any], out: Path) -> bool:
+    """Whether a report is this job's, and no shard of it is missing."""
+    weights = (out / name for name in report["sha256"] if name.startswith("model"))
+    return report.get("job") == files.digest_json(identity) and all(map(Path.exists, weights))
+
+
+def _config(job: Job, checkpoint: Checkpoint) -> dict[str, Any]:
+    ignored = job.ignored
+    if job.config.bare:  # AutoModel names its layers without the prefix.
+        ignored = [*dict.fromkeys(ignored + [name.removeprefix("model.") for name in ignored])]
+    settings = compressed_tensors.to_config(job.recipe.format, job.recipe.group_size, ignored)
+    return checkpoint.quantized_config(settings)
 
 
 def _fitting(job: Job) -> Plan:
@@ -145,32 +173,26 @@ def _finished_everywhere(space: Workspace) -> int:
 def _prepare(
     job: Job,
     planned: Plan,
-    checkpoint: Checkpoint,
     space: Workspace,
-    draft: Draft | None,
     identity: dict[str, Any],
     finished: int,
+    copied: Mapping[str, Path],
 ) -> None:
     """Puts the workspace in its state after `finished` blocks."""
     if finished:
         LOG.info("Going on after block %s of %s.", finished, job.config.depth)
     else:
         space.clear()
-    space.start(identity, finished)
-    used = sum(path.stat().st_size for path in space.folder.rglob("*"))
-    needed = planned.disk_bytes - (0 if draft else planned.output_bytes) - used
+    space.start(identity, finished, job.servable)
+    used = sum(path.lstat().st_size for path in space.folder.rglob("*"))
+    needed = planned.disk_bytes - (planned.output_bytes if jax.process_index() else 0) - used
+    needed += sum(path.stat().st_size for path in copied.values())
     if (free := shutil.disk_usage(space.folder).free) < needed:
         raise OSError(
             f"The result and its progress need {needed / 1e6:,.1f} MB, but the disk of "
             f"{space.folder.parent} has {free / 1e6:,.1f} MB free. Make room, or choose "
             "another --out."
         )
-    if draft:
-        draft.keep(finished and finished + 1)
-        settings = compressed_tensors.to_config(
-            job.recipe.format, job.recipe.group_size, job.ignored
-        )
-        draft.start({**checkpoint.raw_config, "quantization_config": settings}, checkpoint.source)
     LOG.info(planned._headline())
 
 
@@ -184,9 +206,13 @@ def _own_text(
     track: Track,
 ) -> Calibration:
     """Has the model write its text, unless it did so before a kill."""
-    if (path := space.folder / _OWN_TEXT).exists():
+    if (path := space.text).exists():
         return Calibration(**json.loads(path.read_bytes()))
-    if tokenizer.first is not None and planned._writing_rows:
+    if (
+        tokenizer.first is not None
+        and planned._writing_rows
+        and (checkpoint.predicts or job.samples)
+    ):
         amount = job.samples, job.length, planned._writing_rows
         data = calibration.from_model(checkpoint, tokenizer.first, *amount, seed, track)
     elif job.samples:
@@ -197,12 +223,17 @@ def _own_text(
     else:
         LOG.warning("This model does not write text here. Pass --calibration to measure KL.")
         data = Calibration([], [], False)
-    workspace.write_json(path, data._asdict())
+    files.write_json(path, data._asdict())
     return data
 
 
 def _report(
-    job: Job, checkpoint: Checkpoint, data: Calibration, text: Path | None, seed: int
+    job: Job,
+    checkpoint: Checkpoint,
+    data: Calibration,
+    text: Path | None,
+    column: str | None,
+    seed: int,
 ) -> dict[str, Any]:
     return {
         "jaxcomp_report_version": REPORT_VERSION,
@@ -211,6 +242,7 @@ def _report(
         | {"devices": job.devices, "layer_parallel": job.layer_parallel},
         "calibration": {
             "file": text and str(text),
+            "column": column,
             "seed": None if text else seed,
             "sequences": len(data.sequences),
             "length": job.length,
@@ -219,4 +251,5 @@ def _report(
         },
         "original_bytes": sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
         "skipped": job.ignored,
+        "unused": checkpoint.unused,
     }

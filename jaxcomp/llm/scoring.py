@@ -100,12 +100,13 @@ def evaluate(
     windows: int | None = None,
     length: int = 512,
     track: Track = silently,
+    column: str | None = None,
 ) -> Scores:
     """Scores a model in float32, reading one block at a time."""
     checkpoints = [Checkpoint(name) for name in (model, reference) if name is not None]
     checkpoints[0].config.check_length(length)
     first, *others = (
-        texts.read(text, Tokenizer(checkpoint), windows or WINDOWS, length)
+        texts.read(text, Tokenizer(checkpoint), windows or WINDOWS, length, column)
         for checkpoint in checkpoints
     )
     texts.require(text, len(first), windows or 1, length, "--windows")

@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterable
 
 from jaxcomp.graph import paths
+from jaxcomp.llm import serving
 from jaxcomp.llm.checkpoint import prefix
-from jaxcomp.llm.config import ATTENTION, MLP, Config
-from jaxcomp.llm.progress import LOG
+from jaxcomp.llm.config import Config
 
 _HEAD = "lm_head"
 
 
-def select(config: Config, patterns: Iterable[str]) -> tuple[dict[str, tuple[int, int]], list[str]]:
+def select(
+    config: Config, patterns: Iterable[str], servable: bool = True
+) -> tuple[dict[str, tuple[int, int]], list[str]]:
     """Returns the shapes of the layers to quantize, and the names of those that stay float."""
     blocks = [prefix(number) for number in range(config.depth)]
     shapes = {
@@ -20,15 +22,10 @@ def select(config: Config, patterns: Iterable[str]) -> tuple[dict[str, tuple[int
     names, ignored = [*shapes, _HEAD], {_HEAD}
     for pattern in patterns:
         ignored |= _matching(pattern, names)
+    if servable:
+        ignored = serving.with_fused(config, ignored)
     if not (chosen := {name: shape for name, shape in shapes.items() if name not in ignored}):
         raise ValueError("--ignore leaves no layer to quantize.")
-    fused = (
-        [block + name for name in group] for block in blocks for group in (ATTENTION[:3], MLP[:2])
-    )
-    if any(len({name in ignored for name in group}) > 1 for group in fused):
-        LOG.warning(
-            "vLLM will not load this: it needs q, k and v, and gate and up, ignored together."
-        )
     return chosen, [name for name in names if name in ignored]
 
 

@@ -7,8 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-# What a quantized copy keeps, beside its config and weights.
-COMPANIONS = (
+from jaxcomp.llm import files
+from jaxcomp.llm.checksums import REPORT
+from jaxcomp.llm.progress import LOG
+
+# The small files that come with the config. Saved progress holds a digest of them.
+ESSENTIALS = (
     *("added_tokens.json", "merges.txt", "special_tokens_map.json", "tokenizer.json"),
     *("tokenizer.model", "tokenizer_config.json", "vocab.json", "generation_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -18,16 +22,23 @@ INDEX = "model.safetensors.index.json"
 
 
 class Source:
-    """A model's folder. A model on the Hub brings its small files at once, and others on demand."""
+    """A model's folder. A model on the Hub brings its small files at once, and others on demand.
+
+    Attributes:
+      failure: why the Hub gave no more files, if the folder is only what its cache holds.
+    """
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(model)
-        self.folder = Path(model).expanduser()
+        self.name, self.folder = os.fspath(model), files.local(model)
+        self.failure: OSError | None = None
         self._revision: str | None = None
         if self.folder.is_file():
             raise NotADirectoryError(f"{model} is a file. Name the model's folder.")
         if not self.folder.is_dir():
-            self.folder = self._download(["config.json", INDEX, *COMPANIONS])
+            try:
+                self.folder = self._download([INDEX, REPORT, "tekken.json", *ESSENTIALS])
+            except OSError as error:
+                self.folder = self._cached(error)
             self._revision = self.folder.name  # Later files must come from the same commit.
         if not (self.folder / "config.json").is_file():
             raise FileNotFoundError(
@@ -36,13 +47,19 @@ class Source:
 
     def fetch(self, names: Iterable[str]) -> None:
         """Brings those of the named files that exist."""
-        missing = [glob.escape(name) for name in names if not (self.folder / name).exists()]
-        if self._revision and missing:
-            self._download(missing)
+        if missing := [glob.escape(name) for name in names if not (self.folder / name).exists()]:
+            self.fetch_matching(missing)
 
-    def companions(self) -> list[Path]:
-        """The small files that it has, relative to its folder."""
-        found = (path for pattern in COMPANIONS for path in self.folder.glob(pattern))
+    def fetch_matching(self, patterns: list[str], but: list[str] | None = None) -> None:
+        if self._revision and not self.failure:
+            try:
+                self._download(patterns, but)
+            except OSError as error:
+                self._cached(error)
+
+    def essentials(self) -> list[Path]:
+        """Those that it has, relative to its folder."""
+        found = (path for pattern in ESSENTIALS for path in self.folder.glob(pattern))
         return [path.relative_to(self.folder) for path in found if path.is_file()]
 
     def json(self, name: str) -> dict[str, Any]:
@@ -56,13 +73,31 @@ class Source:
             raise ValueError(f"{path} must hold a JSON object.")
         return content
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _cached(self, failure: OSError) -> Path:
+        """Goes on with the files in the cache, which need not be all that the Hub has."""
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            config = try_to_load_from_cache(self.name, "config.json", revision=self._revision)
+        except ValueError:  # No model can have this name.
+            config = None
+        if not isinstance(config, str):
+            raise failure
+        self.failure = failure
+        LOG.warning("%s Going on with the files in the cache.", failure)
+        return Path(config).parent
+
+    def _download(self, patterns: list[str], but: list[str] | None = None) -> Path:
         from huggingface_hub import errors, snapshot_download
 
         try:
-            return Path(
-                snapshot_download(self.name, revision=self._revision, allow_patterns=patterns)
+            folder = snapshot_download(
+                self.name,
+                revision=self._revision,
+                allow_patterns=["config.json", *patterns],
+                ignore_patterns=but,
             )
+            return Path(folder)
         except errors.HFValidationError:
             raise FileNotFoundError(f"There is no folder {self.name}.") from None
         except errors.GatedRepoError:

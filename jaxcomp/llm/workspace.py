@@ -1,8 +1,10 @@
 """The folder in which a job keeps its progress, so that the same command can go on after a kill."""
 
 import contextlib
+import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,32 +14,41 @@ import filelock
 import jax
 import numpy as np
 
-from jaxcomp.llm import activations
+from jaxcomp.llm import activations, files, output
 from jaxcomp.llm.progress import LOG
 from jaxcomp.ptq.held import Held
 
 VERSION = 1
-_LOCK, _JOB = "lock", "job.json"
+_LOCK, _JOB, _TEXT, _VERSION = "lock", "job.json", "text.json", "jaxcomp_progress_version"
+_SAVE = re.compile(r"after-([1-9][0-9]*)")
+_LONGEST_NAME = 255
 
 
-def write_json(path: Path, content: Any) -> None:
-    """Leaves the whole file or none of it, even if the machine fails."""
-    draft = path.with_name(f"{path.name}.tmp")
-    with draft.open("w", encoding="utf-8") as file:
-        json.dump(content, file, indent=2)
-        file.write("\n")
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+def _place(out: Path) -> Path:
+    """Beside the destination, unless files could not move from there into it."""
+    host = jax.process_index()
+    suffix = f".partial{f'-{host}' if host else ''}"
+    name = f".{out.name}{suffix}"
+    if len(os.fsencode(name)) > _LONGEST_NAME:
+        name = f".{hashlib.sha256(os.fsencode(out.name)).hexdigest()}{suffix}"
+    beside, inside = out.parent / name, out / f".jaxcomp{suffix}"
+    if inside.is_dir() or beside.is_dir() or not out.is_dir():
+        return inside if inside.is_dir() else beside
+    apart = out.is_mount() or out == Path.cwd() or not os.access(out.parent, os.W_OK)
+    return inside if apart else beside
 
 
 class Workspace:
-    """One host's folder, beside the destination."""
+    """One host's folder. Whatever else is put in it stays there.
+
+    Attributes:
+      spill: a folder for what a run needs only while it lasts.
+      text: the file for the text that the model wrote.
+    """
 
     def __init__(self, out: Path) -> None:
-        host = jax.process_index()
-        self.folder = out.with_name(f".{out.name}.partial{f'-{host}' if host else ''}")
-        self.spill = self.folder / "spill"
+        self.folder = _place(out)
+        self.spill, self.text = self.folder / "spill", self.folder / _TEXT
 
     def after(self, blocks: int) -> Path:
         """Where the activations that follow this many blocks are saved."""
@@ -48,8 +59,31 @@ class Workspace:
         return max(self._saves(), default=0)
 
     def _saves(self) -> list[int]:
-        saves = self.folder.glob(f"after-*/{activations.LAST}")
-        return [int(path.parent.name.removeprefix("after-")) for path in saves]
+        return [n for n in self._begun() if (self.after(n) / activations.LAST).exists()]
+
+    def _begun(self) -> list[int]:
+        matches = (_SAVE.fullmatch(path.name) for path in self.folder.glob("*") if path.is_dir())
+        return [int(match[1]) for match in matches if match]
+
+    def _saved(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.folder / _JOB).read_bytes()))
+        return {}
+
+    def is_servable(self) -> bool:
+        """False for progress whose layers and group size were chosen without regard to vLLM."""
+        return not self.finished() or bool(self._saved().get("servable"))
+
+    def require_ours(self) -> None:
+        """Refuses a folder that only has our name, if it holds names that we would write."""
+        if _VERSION in self._saved() or self.finished():
+            return
+        for name in (_JOB, _TEXT, *output.FOLDERS, self.spill.name):
+            if (self.folder / name).exists():
+                raise FileExistsError(
+                    f"Progress is kept in {self.folder}, but that holds {name}, which jaxcomp did "
+                    "not write. Move it away, or choose another --out."
+                )
 
     def _before(self, blocks: int) -> int:
         return max((each for each in self._saves() if each < blocks), default=0)
@@ -69,16 +103,15 @@ class Workspace:
         if not self.finished():
             return
         cure = "Pass --restart to discard that work"
-        try:
-            saved = json.loads((self.folder / _JOB).read_bytes())
-            version, earlier = saved["jaxcomp_progress_version"], saved["job"]
-        except (OSError, ValueError, KeyError, TypeError):
-            raise ValueError(f"{self.folder / _JOB} is missing or damaged. {cure}.") from None
+        version, earlier = (self._saved().get(key) for key in (_VERSION, "job"))
+        if version is None or (version == VERSION and not isinstance(earlier, dict)):
+            raise ValueError(f"{self.folder / _JOB} is missing or damaged. {cure}.")
         if version != VERSION:
             raise ValueError(
                 f"{self.folder} has format version {version}, and this jaxcomp reads {VERSION}. "
                 f"{cure}, or upgrade."
             )
+        assert isinstance(earlier, dict)
         changes = [
             f"{key} was {earlier.get(key)} and is now {value}"
             if key.startswith("--")
@@ -92,12 +125,11 @@ class Workspace:
                 f"{'; '.join(changes)}. {cure}, or run the earlier command to finish it."
             )
 
-    def start(self, identity: Mapping[str, Any], blocks: int) -> None:
+    def start(self, identity: Mapping[str, Any], blocks: int, servable: bool = True) -> None:
         """Goes back to the state after this many blocks."""
         self._keep_only(blocks, self._before(blocks))
-        shutil.rmtree(self.spill, ignore_errors=True)
-        self.spill.mkdir()
-        write_json(self.folder / _JOB, {"jaxcomp_progress_version": VERSION, "job": identity})
+        saved = {_VERSION: VERSION, "job": identity, "servable": servable}
+        files.write_json(self.folder / _JOB, saved)
 
     def save(self, blocks: int, arrays: dict[str, Held], previous: int) -> None:
         """The `previous` save is kept, because another host may not finish this one."""
@@ -105,42 +137,52 @@ class Workspace:
         activations.save(self.after(blocks), arrays)
 
     def clear(self) -> None:
+        """Deletes the progress. The job's file stays, as the sign that the folder is ours."""
         self._keep_only()
-        for entry in self.folder.iterdir():
-            if entry.is_dir():
-                shutil.rmtree(entry)
-            elif entry.name != _LOCK:
-                entry.unlink()
+        output.Draft(self.folder, 0).discard()
+        for name in (_TEXT, f"{_TEXT}.tmp", f"{_JOB}.tmp"):
+            (self.folder / name).unlink(missing_ok=True)
 
     def _keep_only(self, *kept: int) -> None:
-        for save in self.folder.glob("after-*"):
-            if save not in map(self.after, kept):
-                # A save that is half deleted must not look finished.
-                shutil.rmtree(self.folder / "deleted", ignore_errors=True)
-                shutil.rmtree(save.rename(self.folder / "deleted"))
+        for blocks in {*self._begun()} - {*kept}:
+            activations.delete(self.after(blocks))
+        shutil.rmtree(self.folder / "deleted", ignore_errors=True)
+
+    def _empty_spill(self) -> None:
+        output.Draft(self.spill, 0).discard()
+        for path in [*self.spill.glob("tmp????????")]:
+            path.unlink(missing_ok=True)
+        files.prune(self.spill)
 
 
 @contextlib.contextmanager
 def claim(out: Path) -> Iterator[Workspace]:
     """Yields this host's workspace, locked. It is deleted unless it holds progress."""
     space = Workspace(out)
+    space.require_ours()
     space.folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(space.folder / _LOCK)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         raise OSError(
-            f"Another run is writing {out}. Wait for it, or choose another --out."
+            f"Another run is writing {out}. Wait for it, or choose another --out. Processes that "
+            "are to share one job need --hosts."
         ) from None
     try:
+        if not space.finished():
+            space.start({}, 0)
+        space._empty_spill()
+        space.spill.mkdir(exist_ok=True)
         yield space
     finally:
-        shutil.rmtree(space.spill, ignore_errors=True)
+        space._empty_spill()
         if blocks := space.finished():
             LOG.info("%s keeps the work up to block %s.", space.folder, blocks)
         else:
             space.clear()
             (space.folder / _LOCK).unlink(missing_ok=True)
+            if not any((space.folder / name).exists() for name in (*output.FOLDERS, "spill")):
+                (space.folder / _JOB).unlink(missing_ok=True)
         lock.release()
-        with contextlib.suppress(OSError):  # Only now, since NFS keeps a file while it is open.
-            space.folder.rmdir()
+        files.prune(space.folder)  # Only now, since NFS keeps a file while it is open.

@@ -8,10 +8,12 @@ import sys
 from unittest import mock
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 
-from jaxcomp.cli import arguments
+import jaxcomp
+from jaxcomp.cli import arguments, main, processes
 from jaxcomp.llm import output
 from jaxcomp.numerics.schemes import SCHEMES
 from tests import tiny_llm
@@ -45,6 +47,48 @@ def test_help_needs_no_jax():
     printed = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--scheme" in printed.stdout and "jaxlib" not in printed.stderr
     assert tuple(SCHEMES) == arguments.SCHEMES
+    printed = subprocess.run([*command[:-2], "--version"], capture_output=True, text=True)
+    assert printed.stdout == f"jaxcomp {jaxcomp.__version__}\n" and "jaxlib" not in printed.stderr
+
+
+def test_a_scheme_may_be_spelled_as_other_tools_do():
+    parse = arguments.parser().parse_args
+    for scheme in SCHEMES:
+        assert parse(["plan", "m", "--scheme", scheme.upper().replace("-", "_")]).scheme == scheme
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/a", "s3://bucket", "https://host/a", "gs:/bucket"])
+def test_a_url_is_refused_at_once(model, refusal, tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    for option in ("--out", "--calibration"):
+        assert f"{url} is a URL" in refusal(model, option, url)
+    for words in (["plan", url], ["evaluate", str(model), "--text", url]):
+        assert f"{url} is a URL" in refusal(model, run=lambda *_, words=words: main(words))
+    with pytest.raises(ValueError, match="is a URL"):
+        jaxcomp.llm.load(url)
+
+
+def test_a_pod_without_hosts_stops_before_any_work(model, refusal, monkeypatch):
+    with mock.patch.object(jax, "process_count", return_value=4):
+        assert "with --hosts 4" in refusal(model)
+    assert jax.default_backend() == "cpu"  # It has started, so no setting can start a TPU.
+    monkeypatch.setattr(processes.jax, "config", mock.Mock(jax_platforms=None))
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost,localhost")
+    assert "with --hosts 2" in refusal(model)
+    monkeypatch.setenv("TPU_PROCESS_BOUNDS", "1,1,1")
+    assert processes._pod_hosts() == 1
+
+
+def test_the_column_reaches_both_commands(model, tmp_path, capsys):
+    records = ({"a": "unused", "b": tiny_llm.TEXT[n * 64 :][:64]} for n in range(8))
+    (text := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    options = "--method", "rtn", "--calibration", text, "--column", "b"
+    assert tiny_llm.quantize(model, tmp_path / "out", *options) == 0
+    assert tiny_llm.report(tmp_path / "out")["quality"]["tokens"] == 4 * 63
+    assert main(["evaluate", str(model), "--text", str(text), "--column=b", "--length=64"]) == 0
+    assert f"tokens {8 * 63}" in capsys.readouterr().out
+    assert main(["quantize", str(model), "--out", str(tmp_path / "out"), "--column", "b"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -52,8 +96,8 @@ def test_help_needs_no_jax():
     [
         ({"model_type": "gemma"}, "'gemma'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "'yarn'"),
+        ({"hidden_act": "prelu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "axial", "factor": 2}}, "'axial'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"full_attention": {}}}, "RoPE settings"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),

@@ -1,5 +1,6 @@
 """The decoder and the files, against transformers. These need the `parity` extra."""
 
+import dataclasses
 import json
 
 import jax
@@ -9,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxcomp
 from jaxcomp.graph import paths
+from jaxcomp.llm import config
 from jaxcomp.llm.checkpoint import Checkpoint
 from jaxcomp.llm.tokenizer import Tokenizer
 from tests import tiny_llm
@@ -33,6 +35,13 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LONG = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.5, 2.0, 2.5],
+    "long_factor": [2.0, 3.0, 4.0, 5.0],
+    "original_max_position_embeddings": 16,
+}
 SLIDING = {"use_sliding_window": True, "sliding_window": 5}
 VARIANTS = {
     "defaults": ("llama", {"num_key_value_heads": None, "head_dim": None, "rope_scaling": None}),
@@ -53,6 +62,31 @@ VARIANTS = {
             "rope_theta": 50.0,
             "rope_parameters": {"rope_type": "default", "rope_theta": 7.0},
             "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        },
+    ),
+    "yarn": ("qwen2", {"rope_scaling": YARN, "hidden_act": "gelu"}),
+    "tuned yarn": (
+        "llama",
+        {
+            "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False},
+            "hidden_act": "gelu_pytorch_tanh",
+        },
+    ),
+    "dynamic rope": (
+        "llama",
+        {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 10},
+    ),
+    "long rope": ("llama", {"rope_scaling": LONG, "hidden_act": "relu2"}),
+    "proportional rope": (
+        "llama",
+        {"rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.5}},
+    ),
+    "some windows": (
+        "mistral",
+        {
+            "sliding_window": 5,
+            "head_dim": 8,
+            "layer_types": ["full_attention", "sliding_attention"],
         },
     ),
     "window": ("mistral", {"sliding_window": 5}),
@@ -87,8 +121,8 @@ def our_logits(folder, tokens=TOKENS):
 
 def write_random(folder, family, settings):
     """Saves a model by transformers, under a config.json that holds only these settings."""
-    config = json.dumps({"model_type": family, **SIZES, **settings})
-    (folder / "config.json").write_text(config)
+    text = json.dumps({"model_type": family, **SIZES, **settings})
+    (folder / "config.json").write_text(text)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.from_pretrained(folder)
@@ -96,7 +130,7 @@ def write_random(folder, family, settings):
     for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(folder)
-    (folder / "config.json").write_text(config)
+    (folder / "config.json").write_text(text)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -104,6 +138,20 @@ def test_float_logits(tmp_path, name):
     write_random(tmp_path, *VARIANTS[name])
     tokens = np.tile(TOKENS, 11) if name == "window" else TOKENS  # Long enough for runs of queries.
     assert_close(our_logits(tmp_path, tokens), their_logits(tmp_path, tokens))
+
+
+@pytest.mark.parametrize("family", config._FAMILIES)
+def test_a_config_may_leave_out_every_default(family):
+    theirs = transformers.AutoConfig.for_model(family).to_dict()
+    ours = config.parse({"model_type": family})
+    assert ours == dataclasses.replace(config.parse(theirs), context=None)
+    assert config._FAMILIES[family]["max_position_embeddings"] == theirs["max_position_embeddings"]
+
+
+def test_activations():
+    x = np.linspace(-7, 7, 29, dtype=np.float32)
+    for name, ours in config._ACTIVATIONS.items():
+        assert_close(ours(x), transformers.activations.ACT2FN[name](torch.tensor(x)).numpy())
 
 
 def test_odd_tensor_names(tmp_path):

@@ -86,6 +86,12 @@ def test_a_large_model_is_asked_for_text(large, capsys):
     assert "4 * 0.5625 * 28672 * 28672" in printed and "--calibration FILE" in printed
 
 
+def test_processes_on_one_machine_share_its_memory():
+    assert (
+        machine.describe("cpu", processes=4).host_limit == machine.describe("cpu").host_limit // 4
+    )
+
+
 def test_sizes():
     assert [*map(machine.parse_size, ["8GiB", "1.5 GB", "300mb", "7B", 9])] == [
         *(2**33, 1_500_000_000, 300_000_000, 7, 9)

@@ -7,7 +7,7 @@ import pytest
 import jaxcomp
 from jaxcomp.cli import main
 from jaxcomp.graph import paths
-from jaxcomp.llm import batching, calibration, generation, scoring
+from jaxcomp.llm import batching, calibration, generation, plan, scoring
 from jaxcomp.llm.checkpoint import Checkpoint
 from jaxcomp.llm.tokenizer import Tokenizer
 from tests import tiny_llm
@@ -73,7 +73,7 @@ def test_the_report_and_evaluate_give_the_true_scores(model, small, windows, tmp
         assert {key: scores[key] for key in expected} == pytest.approx(expected, 1e-3)
 
 
-@pytest.mark.parametrize("ignore", [[], ["--ignore", "0.*.k_proj", "--ignore", "1.mlp.up_proj"]])
+@pytest.mark.parametrize("ignore", [[], ["--ignore", "1.*.k_proj", "--ignore", "0.mlp.up_proj"]])
 def test_stored_smoothing_computes_what_was_calibrated(model, tmp_path, ignore):
     options = "--scheme", "w8a16", "--method", "rtn", "--smooth", "0.8"
     assert tiny_llm.quantize(model, tmp_path, *options, *ignore) == 0
@@ -102,7 +102,7 @@ def test_padding_never_reaches_a_hessian(model, tmp_path, monkeypatch):
     assert report["calibration"]["tokens"] == 156 and not report["quality"]["held_out"]
 
 
-def test_a_model_writes_its_own_text_from_a_seed(model, tmp_path):
+def test_a_model_writes_its_own_text_from_a_seed(model, tmp_path, monkeypatch):
     checkpoint = Checkpoint(model)
 
     def write(seed):
@@ -110,11 +110,12 @@ def test_a_model_writes_its_own_text_from_a_seed(model, tmp_path):
 
     assert write(1) == write(1) != write(2)
     assert len({*map(tuple, write(1).sequences + write(1).check)}) == 8
-    assert (
-        main(["quantize", str(model), "--out", str(tmp_path), "--samples", "4", "--length", "64"])
-        == 0
-    )
-    assert tiny_llm.report(tmp_path)["quality"]["held_out"]
+    words = ["quantize", str(model), "--samples", "4", "--length", "64", "--out"]
+    assert main([*words, str(tmp_path / "a")]) == 0
+    assert tiny_llm.report(tmp_path / "a")["quality"]["held_out"]
+    monkeypatch.setattr(plan, "_MOST_ROWS", 6)  # As a low --memory-limit would.
+    assert main([*words, str(tmp_path / "b")]) == 0
+    assert tiny_llm.shards(tmp_path / "a") == tiny_llm.shards(tmp_path / "b")
 
 
 def test_samples_follow_the_model(model):
@@ -158,7 +159,6 @@ def test_layers_that_vllm_fuses_share_their_fp8_scale(model, tmp_path):
     ("change", "message"),
     [
         ({"is_causal": False}, "is_causal"),
-        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ({"max_position_embeddings": 16}, "context is 16"),
     ],
 )

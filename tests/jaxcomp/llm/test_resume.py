@@ -70,6 +70,8 @@ def test_finished_work_is_never_done_again(model, whole, tmp_path, capsys):
         assert "already holds this result" in capsys.readouterr().err
         assert quantize(model, tmp_path / "out", "--restart") == 130
         (tmp_path / "out" / "model-00002-of-00003.safetensors").write_bytes(b"damaged")
+        assert quantize(model, tmp_path / "out") == 1
+        (tmp_path / "out" / "model-00002-of-00003.safetensors").unlink()
         assert quantize(model, tmp_path / "out") == 130
 
 
