@@ -61,7 +61,8 @@ def write(folder: Path, raw: dict) -> Path:
 
     letters = [chr(0x4E00 + i) for i in range(min(shape.vocabulary, 4096))]
     model = {"type": "BPE", "vocab": {c: i for i, c in enumerate(letters)}, "merges": []}
-    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
+    tokenizer = {"version": "1.0", "added_tokens": [], "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "text.txt").write_text("".join(rng.choice(letters, 100_000)), "utf-8")
     return folder
 

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ _CHUNK_BYTES = 1 << 26
 # How much is in flight at once, unless one array is larger.
 _BATCH_BYTES = 1 << 28
 # What Orbax or TensorStore takes for a pattern, a URL, a separator or a lock, or cannot encode.
-_MISREAD = re.compile(r"[*:\\\ud800-\udfff]|__lock")
+_MISREAD = re.compile(r"\*\*|gs:/|__lock|[\\\ud800-\udfff]")
 
 
 def _chunks(_: Any, array: Any) -> Any:
@@ -41,6 +42,20 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 @contextlib.contextmanager
+def _link_to(folder: epath.Path) -> Iterator[epath.Path]:
+    """Gives a folder a plain name for a while. Orbax needs the same one on every host."""
+    link = epath.Path(hosts.as_on_first(f"{tempfile.gettempdir()}/jaxcomp-{uuid.uuid4().hex}"))
+    try:
+        with hosts.together():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # Processes may share a machine.
+                os.symlink(folder, link)
+            yield link
+    finally:
+        link.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
 def _orbax_at(path: epath.Path) -> Iterator[epath.Path]:
     """Sets Orbax's options, and gives a name for `path` that it reads rightly."""
     context = ocp.Context()
@@ -56,9 +71,7 @@ def _orbax_at(path: epath.Path) -> Iterator[epath.Path]:
         logging.getLogger("absl").addFilter(_is_news)
         stack.callback(logging.getLogger("absl").removeFilter, _is_news)
         if os.fspath(path).startswith("/") and _MISREAD.search(os.fspath(path)):
-            link = epath.Path(stack.enter_context(tempfile.TemporaryDirectory()), "link")
-            os.symlink(path.parent, link)
-            path = link / path.name
+            path = stack.enter_context(_link_to(path.parent)) / path.name
         yield path
 
 
@@ -69,7 +82,7 @@ def write(path: epath.Path, arrays: Mapping[str, Any], metadata: Mapping[str, An
     with _orbax_at(path) as place:
         ocp.save(place, arrays, custom_metadata=dict(metadata))
     first = jax.process_index() == 0
-    same = not first or read_metadata(path) == metadata
+    same = read_metadata(path) == metadata or not first
     for name, found in read(path, arrays):
         if first or isinstance(found, jax.Array):
             same &= _is_same(arrays[name], found)

@@ -77,7 +77,7 @@ def export(
             i: x.view(jax.typeof(leaves[i]).dtype)
             for i, x in zip(passed, weights or [], strict=True)
         }
-        own = tree.unflatten([jnp.asarray(given.get(i, x)) for i, x in enumerate(leaves)])
+        own = jax.tree.unflatten(tree, [jnp.asarray(given.get(i, x)) for i, x in enumerate(leaves)])
 
         def call(*args: Any) -> Any:
             return model(own, *args, **fixed)
@@ -112,7 +112,7 @@ def _for_first_host(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array):
         return leaf
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        data = hosts.whole(jax.random.key_data(leaf))
+        data = jnp.asarray(hosts.whole(jax.random.key_data(leaf)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     values = hosts.whole(leaf)
     return None if jax.process_index() else values

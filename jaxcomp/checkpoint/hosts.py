@@ -1,6 +1,7 @@
 """Keeps the processes of a job in step. All of them must make the same calls."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,14 +17,18 @@ def from_each_host(number: int) -> list[int]:
     return multihost_utils.process_allgather(np.int32(number)).tolist()
 
 
-def bytes_from_each_host(data: bytes) -> list[bytes]:
-    """Waits for all hosts, and returns the bytes that each gave."""
+def json_from_each_host(content: Any) -> list[Any]:
+    """Waits for all hosts, and returns the JSON value that each gave."""
     if jax.process_count() == 1:
-        return [data]
-    sizes = from_each_host(len(data))
-    padded = np.frombuffer(data.ljust(max(sizes) + 1), np.uint8)
-    rows = multihost_utils.process_allgather(padded)
-    return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+        return [content]
+    text = json.dumps(content).encode()
+    padded = np.frombuffer(text.ljust(max(from_each_host(len(text)))), np.uint8)
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def as_on_first(content: Any) -> Any:
+    """Waits for all hosts, and returns the value that the first gave."""
+    return json_from_each_host(content)[0]
 
 
 def is_spread(array: Any) -> bool:

@@ -99,7 +99,7 @@ def begin(folder: epath.Path) -> epath.Path:
                 number += 1
             folder.mkdir(parents=True, exist_ok=True)
             _marker(folder / f"jaxcomp-{number}").write_bytes(_MARK)
-    save = folder / f"jaxcomp-{int(hosts.bytes_from_each_host(b'%d' % number)[0])}"
+    save = folder / f"jaxcomp-{hosts.as_on_first(number)}"
     with hosts.together():
         if not _is_unfinished(save):
             raise OSError(f"The hosts do not share {folder}. Save to a bucket or a shared disk.")
@@ -119,7 +119,7 @@ def finish(save: epath.Path) -> None:
 
     earlier = [each for each in _named(save.parent) if each != save and not os.path.islink(each)]
     own = [each.name for each in earlier if _written_as(each) == each.name and _is_save(each)]
-    for name in _as_on_first_host(own):
+    for name in hosts.as_on_first(own):
         other = save.parent / name
         files, listing = _receipt(other)["files"], _listing(other)
         unchanged = _checksums(other, listing) == files
@@ -150,10 +150,6 @@ def check(save: epath.Path) -> None:
         )
 
 
-def _as_on_first_host(names: list[str]) -> list[str]:
-    return json.loads(hosts.bytes_from_each_host(json.dumps(names).encode())[0])
-
-
 def _listing(save: epath.Path) -> list[str]:
     walked = list(save.walk())
     names = (
@@ -162,7 +158,7 @@ def _listing(save: epath.Path) -> list[str]:
         for name in files
         if name and name != RECEIPT and not _LITTER.fullmatch(name)
     )
-    return _as_on_first_host(sorted(names))
+    return hosts.as_on_first(sorted(names))
 
 
 def _checksums(save: epath.Path, names: Iterable[str]) -> Files:
@@ -178,5 +174,5 @@ def _checksums(save: epath.Path, names: Iterable[str]) -> Files:
     share = sorted(names)[jax.process_index() :: jax.process_count()]
     with hosts.together(), ThreadPoolExecutor(8) as pool:
         own = dict(zip(share, pool.map(one, share), strict=True))
-    shares = map(json.loads, hosts.bytes_from_each_host(json.dumps(own).encode()))
+    shares = hosts.json_from_each_host(own)
     return {name: value for share in shares for name, value in share.items()}

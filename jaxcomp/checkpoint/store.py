@@ -119,13 +119,13 @@ class Saved:
     ) -> tuple[Apply, PyTree]:
         """Returns the model and its parameters. See `jaxcomp.load`."""
         model, slots = manifest.decode(self.settings, original, like)
-        leaves, tree = jax.tree.flatten(slots)
+        leaves = jax.tree.leaves(slots)
         places: list[Any] = [None] * len(leaves)
         if shardings is not None:
             places = jax.tree.leaves(placement.assign(model, slots, shardings))
         pairs = zip(leaves, places, strict=True)
         stored = self._read({slot: place for slot, place in pairs if isinstance(slot, Slot)})
-        params = tree.unflatten([stored[x] if isinstance(x, Slot) else x for x in leaves])
+        params = jax.tree.map(lambda x: stored[x] if isinstance(x, Slot) else x, slots)
         recorded = self.settings.identity
         if verify and recorded and (how := identity.difference(recorded, model, params)):
             raise ValueError(
@@ -144,7 +144,10 @@ class Saved:
                 saves.check(self._path)
             joined = dict(arrays.read(self._path, self.settings.joined()))
             self.settings.check(joined)
-            whole = {name: jax.device_put(x) for name, x in arrays.read(self._path, apart)}
+            whole = {
+                name: x if isinstance(x, jax.Array) else jax.device_put(x)
+                for name, x in arrays.read(self._path, apart)
+            }
 
         def leaf(slot: Slot, place: Sharding | None) -> jax.Array:
             if slot.start is None:

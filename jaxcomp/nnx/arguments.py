@@ -16,11 +16,12 @@ def is_variable(node: Any) -> bool:
 def call(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Updates]:
     """Calls a function on copies of the arguments, and returns its output and its updates."""
     copies = jax.tree.map(lambda leaf: leaf, (args, kwargs))
+    structure: object
     nodes, structure = jax.tree.flatten(copies, is_variable)
     before = [jax.tree.leaves(node) for node in nodes]
     output = function(*copies[0], **copies[1])
     after, new_structure = jax.tree.flatten(copies, is_variable)
-    if new_structure != structure or not _are_same(nodes, after):
+    if structure != new_structure or not _are_same(nodes, after):
         raise ValueError(
             "The call changes an argument other than by setting the value of an nnx.Variable, and "
             "a compressed module would lose that. Keep such state in a variable, such as nnx.Cache."

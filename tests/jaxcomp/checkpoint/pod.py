@@ -39,8 +39,8 @@ small = jaxcomp.pack(*jaxcomp.shrink(*pair, jaxcomp.find_groups(*pair, x)))
 assert small[1]["model"]["first"].shape == (32, 32)
 quantized = jaxcomp.quantize(original, params, [(x,)], scheme="w8a16", method="rtn")
 for saved in (quantized, small, (original, params)):
-    jaxcomp.save(f"{folder}/run[1]:", *saved)
-    apply, loaded = jaxcomp.load(f"{folder}/run[1]:", original, shardings=shardings)
+    jaxcomp.save(f"{folder}/run[1]**", *saved)
+    apply, loaded = jaxcomp.load(f"{folder}/run[1]**", original, shardings=shardings)
     assert any(map(hosts.is_spread, jax.tree.leaves(loaded)))
     check(jax.jit(apply)(loaded, x))
 assert jax.tree.map(lambda leaf: leaf.sharding, loaded) == shardings

@@ -35,7 +35,8 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["run[1]", "*?/**", "50%20 #a|b", "logs:/é\n", "a\\b{c}", "x" * 255, "a.__lock"]
+    "name",
+    ["run[1]", "*?/**", "50%20 #a|b*/12:00:/\udcff", "logs:/é\n", "a\\b{c}", "x" * 255, "a.__lock"],
 )
 def test_any_legal_path(tmp_path, caplog, name):
     folder = tmp_path / name

@@ -134,10 +134,10 @@ def test_two_processes_shrink_quantize_save_load_and_export(tmp_path):
     finally:
         for process in pod:
             process.kill()
-    assert os.listdir(tmp_path / "run[1]:") == ["jaxcomp-2"]
+    assert os.listdir(tmp_path / "run[1]**") == ["jaxcomp-2"]
     # Each wrote its half, and one process can read both.
-    assert sorted(os.listdir(tmp_path / "run[1]:/jaxcomp-2/state/1")) == [".zarray", "0.0", "1.0"]
-    assert jaxcomp.load(tmp_path / "run[1]:", abs)[1]["second"].all()
+    assert sorted(os.listdir(tmp_path / "run[1]**/jaxcomp-2/state/1")) == [".zarray", "0.0", "1.0"]
+    assert jaxcomp.load(tmp_path / "run[1]**", abs)[1]["second"].all()
 
 
 def test_an_example_that_cannot_be_stored_is_reported(tmp_path):
