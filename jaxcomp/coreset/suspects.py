@@ -12,6 +12,7 @@ from jaxcomp.coreset.reading import Reader, as_labels, check_finite, check_logit
 from jaxcomp.coreset.teacher import Teacher
 
 _SHOWN = 10
+_THRESHOLD = 3.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +45,7 @@ def find_suspects(
     inputs: Any,
     labels: Any,
     *,
-    threshold: float = 1.0,
+    threshold: float | None = None,
     batch_size: int = 256,
     sharding: jax.NamedSharding | None = None,
 ) -> Suspects:
@@ -56,9 +57,10 @@ def find_suspects(
       teacher: a `jaxcomp.Teacher`, or its logits for every example.
       inputs: as for `Coreset`, as are `labels`, `batch_size` and `sharding`.
       threshold: a label is suspect if its probability is under this many times that of the
-        likeliest other class. Raise it to miss fewer wrong labels, and list more right ones.
+        likeliest other class. Lower it to list fewer right labels, and miss more wrong ones.
+        By default it is 3, or less for a teacher that is seldom that sure.
     """
-    if not 0 < threshold < np.inf:
+    if threshold is not None and not 0 < threshold < np.inf:
         raise ValueError(f"threshold must be a number above 0, not {threshold}.")
     if teacher is None:
         raise TypeError("find_suspects needs a teacher: a jaxcomp.Teacher or its logits.")
@@ -74,6 +76,14 @@ def find_suspects(
         return own.sum(1), (chances - own).max(1), chances.argmax(1)
 
     own, rival, predictions = reader.map(reader.compile(judge), model, (labels, cached))
-    found = np.flatnonzero(check_finite(own) < threshold * rival)
+    check_finite(own)
+    found = np.flatnonzero(own < (threshold or _default_threshold(own, rival)) * rival)
     found = found[np.argsort(own[found], stable=True)]
     return Suspects(found, labels[found], predictions[found], own[found])
+
+
+def _default_threshold(own: np.ndarray, rival: np.ndarray) -> float:
+    """At most halfway, in log odds, to the median of the labels that the teacher agrees with."""
+    agrees = own > rival
+    odds = own[agrees] / np.maximum(rival[agrees], 1e-30)
+    return min(_THRESHOLD, float(np.sqrt(np.median(odds)))) if agrees.any() else _THRESHOLD

@@ -161,7 +161,7 @@ def test_a_run_under_geta_resumes_between_choices(tmp_path):
 def test_wrong_labels_are_listed_and_never_chosen():
     wrong = np.arange(0, 200, 10)
     labels = np.where(np.isin(np.arange(len(Y)), wrong), LOGITS.argmin(1), Y)
-    suspects = find_suspects(jaxcomp.Teacher(mlp, FLOATS), X, labels, batch_size=64)
+    suspects = find_suspects(jaxcomp.Teacher(mlp, FLOATS), X, labels, threshold=1, batch_size=64)
     assert sorted(suspects.indices) == [*wrong] and (np.diff(suspects.probabilities) >= 0).all()
     assert (suspects.predictions == Y[suspects.indices]).all()
     assert repr(suspects).startswith(f"20 suspect labels\n  example {suspects.indices[0]}:")
@@ -169,6 +169,20 @@ def test_wrong_labels_are_listed_and_never_chosen():
         assert len(set(first(make(labels=labels, teacher=None, method="acs"))) & set(wrong)) > 15
     filtered = make(labels=labels, teacher=None, method="acs", exclude=suspects.indices)
     assert not set(first(filtered)) & set(wrong)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3])
+def test_the_default_finds_wrong_labels_that_the_teacher_half_believes(share):
+    """The teacher is the exact posterior of the noisy labels, for four Gaussian classes."""
+    rng = np.random.default_rng(0)
+    truth = rng.integers(4, size=2000)
+    clean = np.exp(2 * (2 * np.eye(4)[truth] + normal(0, 2000, 4)))
+    logits = np.log((1 - share) * clean + share * np.roll(clean, 1, 1))
+    wrong = rng.random(2000) < share
+    labels = (truth + wrong) % 4
+    listed = np.isin(np.arange(2000), find_suspects(logits, (), labels, batch_size=2000).indices)
+    disputed = logits.argmax(1) != labels
+    assert listed[wrong].mean() > max(0.93, disputed[wrong].mean()) and listed[~wrong].mean() < 0.35
 
 
 def test_the_threshold_is_on_the_odds_against_the_likeliest_other_class():
