@@ -55,7 +55,7 @@ def filled(mask: Any, value: Value) -> Mask:
 def both(masks: Sequence[Mask], value: Value) -> Mask:
     """Returns the mask of a value that is real where all of these are."""
     distinct = {id(mask): mask for mask in masks if mask is not None}
-    whole = [filled(mask, value) for mask in distinct.values()]
+    whole: list[Any] = [filled(mask, value) for mask in distinct.values()]
     return functools.reduce(jnp.logical_and, whole) if whole else None
 
 
@@ -125,7 +125,8 @@ def _reduced(node: Node, masks: list[Any], _: Any, results: list[Any]) -> list[M
 
 
 def _sorted(node: Node, masks: list[Any], operands: list[Any], results: list[Any]) -> list[Mask]:
-    keys, mask = operands[: node.params["num_keys"]], both(masks, node.inputs[0])
+    keys: list[Any] = operands[: node.params["num_keys"]]
+    mask: Any = both(masks, node.inputs[0])
     moved = jax.lax.sort((*keys, mask), node.params["dimension"], num_keys=len(keys))[-1]
     return [moved] * len(results)
 

@@ -124,7 +124,7 @@ def summary(
         original_bytes=sum(
             math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in analysis.graph.leaves.values()
         ),
-        group_sizes={row.name: size for row in rows if (size := _group_size(leaves[row.name]))},
+        group_sizes={row.name: n for row in rows if (n := _group_size(leaves[row.name]))},
     )
 
 

@@ -177,10 +177,10 @@ CAUSAL = np.tri(7, dtype=bool)
         (({"ids": IDS, "mask": RIGHT * 1},), "0/mask is like a mask"),
         ((X, LENGTHS.astype(np.int16)), "the lengths of its rows"),
         ((X, np.full(4, 7, np.int16), LENGTHS), None),
-        ((IDS * RIGHT,), "end with a run"),
-        ((np.where(RIGHT[:, ::-1], IDS, 99),), "start with a run"),
-        ((X * RIGHT[..., None],), "end with a run"),
-        ((X[..., 0] * RIGHT,), "end with a run"),
+        ((IDS[:3] * RIGHT[:3],), "end with a run"),
+        ((np.where(RIGHT[:, ::-1], IDS, 99)[:3],), "start with a run"),
+        (((X * RIGHT[..., None])[:3],), "end with a run"),
+        (((X[..., 0] * RIGHT)[:3],), "end with a run"),
         ((X[:, 0] * RIGHT[:, :1],), "last examples"),
         ((X[[0, 1, 1, 1], ..., None],), "last examples"),
         ((IDS, np.ones_like(RIGHT), np.broadcast_to(CAUSAL, (4, 1, 7, 7)), CAUSAL), None),
@@ -203,6 +203,12 @@ def test_padding_without_a_mask_is_noticed(inputs, sign):
     else:
         with pytest.raises(ValueError, match=f"{sign}.*mask="):
             padding.masks_of(None, *given)
+
+
+def test_blank_rows_at_either_end_are_no_padding():
+    batches = [Inputs((X * real[..., None],), {}) for real in (RIGHT, RIGHT[:, ::-1])]
+    batches = [batch.map(lambda x: x[:3]) for batch in batches]
+    assert padding.masks_of(None, batches, [trace(lambda _, x: x, {}, batches[0])] * 2) is None
 
 
 @pytest.mark.parametrize(
