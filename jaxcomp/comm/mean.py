@@ -15,7 +15,6 @@ from jaxcomp.comm.layout import LayerType
 from jaxcomp.graph import paths
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.numerics.counts import whole_number
-from jaxcomp.numerics.unused import refuse_unused
 from pallas_kernels import backend, sharding
 from pallas_kernels.bucket_codes.reference import bits_of
 
@@ -24,7 +23,6 @@ Levels = Literal["fitted", "uniform", "exponential"]
 Pattern = Literal["gather", "two_stage"]
 # With more workers than this, gathering sends more than two stages do.
 _MOST_TO_GATHER = 2
-_REFIT_EVERY = 50
 _WHOLE = "compressed_mean is for data parallelism: each worker must hold whole parameters."
 
 
@@ -60,7 +58,7 @@ def compressed_mean(
     key: jax.Array | None = None,
     levels: Levels = "fitted",
     layer_type: LayerType = None,
-    refit_every: int = _REFIT_EVERY,
+    refit_every: int = 50,
     min_size: int = 1024,
     pattern: Pattern | None = None,
     implementation: backend.Implementation | None = None,
@@ -96,8 +94,6 @@ def compressed_mean(
         if value not in choices:
             raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
     refit_every = whole_number("refit_every", refit_every, 1)
-    if levels != "fitted":
-        refuse_unused("refit_every", refit_every, _REFIT_EVERY, 'levels="fitted"')
 
     @jax.jit(keep_unused=True)  # That puts the state on the parameters' mesh.
     def init(params: PyTree) -> CompressedMeanState:

@@ -11,7 +11,6 @@ import optax
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.numerics.unused import refuse_unused
 
 STATE_VERSION = 1
 _EXPONENT = 0.25
@@ -70,8 +69,9 @@ def qoda(
         raise ValueError(f"rule must be 1 or 2, and static under inject_hyperparams, not {rule!r}.")
     if isinstance(exponent, int | float) and not 0 < exponent <= 0.25:
         raise ValueError(f"exponent must be above 0 and at most 0.25, not {exponent}.")
-    if rule == 1:
-        refuse_unused("exponent", exponent, _EXPONENT, "rule=2")
+    # inject_hyperparams passes every number, given or not. Its init shows the value.
+    if rule == 1 and not isinstance(exponent, jax.core.Tracer) and float(exponent) != _EXPONENT:
+        raise ValueError("exponent has no effect without rule=2. Set that, or leave exponent out.")
     _check_averaging(averaging)
 
     def init(params: PyTree) -> QodaState:

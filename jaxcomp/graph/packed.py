@@ -17,6 +17,7 @@ from jaxcomp.graph.products import Product
 from jaxcomp.graph.trace import Graph, Loop, Node
 from jaxcomp.graph.weights import find_weights
 from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels import sharding
 from pallas_kernels.packed_matmul import packed_matmul
 
 
@@ -70,9 +71,12 @@ def _multiply(
     summed = product.input_axes(product.summed)
     tokens = jnp.moveaxis(x, summed, range(-len(summed), 0))
     lead = tokens.shape[: x.ndim - len(summed)]
+    parts = jax.tree.map(matrix, (array.words, array.scale, array.zero))
+    if set(sharding.axes_of(tokens)) & set(sharding.axes_of(parts[0])):
+        parts = jax.sharding.reshard(parts, jax.P())  # As in FSDP, where one axis splits both.
     result = packed_matmul(
         tokens.reshape(*lead, -1),
-        *jax.tree.map(matrix, (array.words, array.scale, array.zero)),
+        *parts,
         grid=array._grid,
         precision=product.node.params["precision"],
         implementation=implementation,

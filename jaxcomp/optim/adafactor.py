@@ -8,14 +8,13 @@ import optax
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.numerics.unused import refuse_unused
 from jaxcomp.optim import boxes, moments, rounding
 from jaxcomp.optim.axes import Rule, factor_axes
 from jaxcomp.optim.means import Means
 from jaxcomp.optim.moments import Moments
 
 STATE_VERSION = 1
-_EPS, _MIN_SCALE = 1e-30, 1e-3
+_EPS = 1e-30
 _NEEDS_PARAMS = "Adafactor needs the parameters: tx.update(grads, state, params)."
 
 
@@ -43,7 +42,7 @@ def scale_by_adafactor(
     eps: float = _EPS,
     clipping_threshold: float | None = 1.0,
     multiply_by_parameter_scale: bool = True,
-    min_scale: float = _MIN_SCALE,
+    min_scale: float = 1e-3,
     specs: PyTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Divides gradients by their factored root mean square, clips them, and scales them by weights.
@@ -65,8 +64,6 @@ def scale_by_adafactor(
     """
     _check(decay_rate=decay_rate, eps=eps, clipping_threshold=clipping_threshold)
     _check(1, max_decay=max_decay)
-    if not multiply_by_parameter_scale:
-        refuse_unused("min_scale", min_scale, _MIN_SCALE, "multiply_by_parameter_scale=True")
 
     @jax.jit
     def init(params: PyTree) -> ScaleByAdafactorState:
@@ -164,7 +161,7 @@ def adafactor(
     eps: float = _EPS,
     clipping_threshold: float | None = 1.0,
     multiply_by_parameter_scale: bool = True,
-    min_scale: float = _MIN_SCALE,
+    min_scale: float = 1e-3,
     momentum: float | None = None,
     momentum_dtype: Any = None,
     weight_decay: float = 0.0,
@@ -198,10 +195,6 @@ def adafactor(
     """
     if isinstance(momentum, int | float) and not 0 <= momentum < 1:
         raise ValueError(f"momentum must be at least 0 and below 1, not {momentum}.")
-    if momentum is None:
-        refuse_unused("momentum_dtype", momentum_dtype, None, "momentum")
-    if not stochastic_rounding:
-        refuse_unused("key", key, None, "stochastic_rounding=True")
     scaling = scale_by_adafactor(
         axes=axes,
         decay_rate=decay_rate,

@@ -144,7 +144,6 @@ def test_mistakes_are_named():
         ({"bits": {"a": 4, "c": 4}}, r"names \['c'\]"),
         ({"levels": "log"}, "levels must be"),
         ({"refit_every": 0}, "refit_every"),
-        ({"refit_every": 5, "levels": "uniform"}, "refit_every has no effect"),
     ):
         with pytest.raises(ValueError, match=message):
             jaxcomp.compressed_mean("d", **options).init(w)

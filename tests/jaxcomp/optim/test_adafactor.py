@@ -187,11 +187,3 @@ def test_mistakes_are_named():
     for option in ({"eps": 0}, {"momentum": 1}, {"max_decay": 2}, {"clipping_threshold": -1}):
         with pytest.raises(ValueError, match=next(iter(option))):
             jaxcomp.adafactor(**option)
-    for options in (
-        {"momentum_dtype": jnp.bfloat16},
-        {"key": jax.random.key(1), "stochastic_rounding": False},
-        {"min_scale": 0.1, "multiply_by_parameter_scale": False},
-    ):
-        with pytest.raises(ValueError, match=f"{next(iter(options))} has no effect"):
-            jaxcomp.adafactor(**options)
-    optax.inject_hyperparams(jaxcomp.adafactor)(multiply_by_parameter_scale=False).init(w)

@@ -90,3 +90,15 @@ def test_only_the_finished_sums_cross_between_devices():
         # Only the errors for the report, which are scalars.
         assert all("[]" in shape for shape, _ in collectives(solver.solve, *arguments))
         assert solver.solve(*arguments).words.addressable_shards[0].data.shape == (12, 4)
+
+
+def test_one_explicit_axis_may_split_both_the_batch_and_a_packed_weight():
+    def dense(params, x):
+        return jnp.dot(x, params["up"], out_sharding=P("data"))
+
+    mesh, x = mesh_of(AxisType.Explicit), BATCHES[0]
+    with jax.set_mesh(mesh):
+        params, rows = jax.device_put(({"up": PARAMS["up"]}, x), (P(None, "data"), P("data")))
+        apply, packed = jaxcomp.quantize(dense, params, [(rows,)], scheme="w8a16", method="rtn")
+        output = jax.jit(apply)(packed, rows)
+    np.testing.assert_allclose(output, np.asarray(x) @ np.asarray(PARAMS["up"]), atol=0.03)
