@@ -37,7 +37,7 @@ def start(args: argparse.Namespace) -> None:
 
 def _pod_hosts() -> int:
     """How many hosts the environment names. Starting the TPU would wait for them all."""
-    if "tpu" not in (jax.config.jax_platforms or "tpu"):
+    if "tpu" not in (jax.config.values["jax_platforms"] or "tpu"):
         return 1
     if "1,1,1" in map(os.environ.get, ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS")):
         return 1

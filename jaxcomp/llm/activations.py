@@ -20,7 +20,7 @@ from jaxcomp.ptq.held import Held
 
 # The checkpoint of this name is saved after all the others, and lists them.
 LAST = "last"
-_UNCHECKED, _DELETED = "unchecked", "deleted"
+_UNCHECKED, _DELETED, _MANIFEST = "unchecked", "deleted", "manifest.ocdbt"
 _PART = re.compile(rf"(\d+|{LAST}|{_UNCHECKED}|{_DELETED})(\.orbax-checkpoint-tmp.*)?")
 _MOST_PARTS, _SMALLEST_PART = 64, 2**24
 
@@ -93,6 +93,10 @@ def save(folder: Path, arrays: dict[str, Held]) -> None:
 
 def load(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Yields this host's rows of each array."""
+    for store in folder.glob("*/ocdbt.process_*"):
+        # Given a path with brackets, Orbax left this host's store without its index one level up.
+        if not (store.parent / _MANIFEST).exists() and (store / _MANIFEST).exists():
+            shutil.copytree(store, store.parent, dirs_exist_ok=True)
     with _reading(folder) as (link, checkpointer):
         parts = checkpointer.metadata(link / LAST).custom_metadata["parts"]
     for part in parts:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -54,19 +55,30 @@ class Checkpoint:
         return compressed_tensors.from_config(settings) if settings else None
 
     @functools.cached_property
-    def tensors(self) -> dict[str, Tensor]:
-        scheme = self.scheme  # An unsupported one is refused before the download.
+    def _stored(self) -> dict[str, Tensor]:
         if any(self.source.folder.glob("adapter_model.*")):
             raise ValueError(
                 f"{self.source.name} holds an adapter beside its weights. Merge the two with "
                 "PEFT's merge_and_unload or, for the base model, move adapter_model.* away."
             )
-        found = {
+        return {
             # A model saved without its head lacks the prefix.
             name if name.startswith(("model.", "lm_head.")) else f"model.{name}": tensor
             for name, tensor in tensors.locate(self.source).items()
             if not name.endswith("rotary_emb.inv_freq")
         }
+
+    @property
+    def shards(self) -> list[Path]:
+        return sorted({tensor.path for tensor in self._stored.values()})
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        scheme = self.scheme  # An unsupported one is refused before the download.
+        found = dict(self._stored)
+        if self.raw_config.get("auto_map"):
+            family = self.raw_config["model_type"]
+            LOG.warning("Reading %s as a plain %s, without its own code.", self.source.name, family)
         if self.config.tied and _HEAD_WEIGHT in found:  # Either name may stand for both.
             head = found[_HEAD_WEIGHT]
             if found.setdefault(EMBEDDING, head) is head or head.equals(found[EMBEDDING]):

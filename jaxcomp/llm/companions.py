@@ -19,12 +19,13 @@ _FORMATS = (
 )
 _WEIGHTS = [f"*.{suffix}{index}" for suffix in _FORMATS for index in ("", ".index*.json")]
 # An adapter's config would make transformers look for weights that are not copied.
-_NEVER = "config.json", REPORT, "adapter_config.json"
+_ADAPTER = "adapter_config.json"
+_NEVER = "config.json", REPORT, _ADAPTER
 
 
 def find(source: Source, excluded: Collection[Path]) -> dict[str, Path]:
     """Returns, by relative name, all but hidden files, weights, other models and those excluded."""
-    source.fetch_matching(["*"], but=[*_WEIGHTS, ".*", "*/.*"])
+    source.fetch_all(but=[*_WEIGHTS, ".*", "*/.*"])
     seen = {os.path.realpath(path) for path in (source.folder, *excluded)}
     found = dict(_walk(source, source.folder, seen, False))
     if left := [name for name, path in found.items() if path is None]:
@@ -35,12 +36,12 @@ def find(source: Source, excluded: Collection[Path]) -> dict[str, Path]:
 def _walk(
     source: Source, folder: Path, seen: set[str], in_module: bool
 ) -> Iterator[tuple[str, Path | None]]:
-    """Yields None for the subfolders that are left out for their weights."""
+    """Yields None for what a subfolder loses because it holds weights."""
     for path in sorted(folder.iterdir()):
         name, real = path.relative_to(source.folder).as_posix(), os.path.realpath(path)
         if files.is_hidden(path.name) or path.name == "__pycache__" or name in _NEVER:
             continue
-        if real in seen:
+        if real in seen:  # It is excluded, or a link back to a folder above it.
             continue
         if path.is_file():
             if in_module or not any(fnmatch.fnmatchcase(name, each) for each in _WEIGHTS):
@@ -51,12 +52,14 @@ def _walk(
             # A module of sentence-transformers, such as 2_Dense, has weights of its own.
             if module := bool(re.fullmatch(r"\d+_\w+", name)):
                 source.fetch_matching([f"{glob.escape(name)}/*"])
-            elif any((path / each).is_file() for each in _NEVER) and _is_model(source, name):
+            elif _is_model(path):
                 yield f"{name}/", None
                 continue
             yield from _walk(source, path, seen | {real}, in_module or module)
 
 
-def _is_model(source: Source, name: str) -> bool:
-    config = source.folder / name / "config.json"
-    return not config.is_file() or b'"model_type"' in config.read_bytes()
+def _is_model(folder: Path) -> bool:
+    """Whether it holds a model of its own, such as a trainer's checkpoint or an earlier result."""
+    if (config := folder / "config.json").is_file():
+        return b'"model_type"' in config.read_bytes()
+    return (folder / _ADAPTER).is_file()

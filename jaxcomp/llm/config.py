@@ -61,7 +61,7 @@ class Config:
     Attributes:
       context: the longest sequence that the model was made for, if its config says.
       biased: the projections that have a bias.
-      activation: the function on the MLP's gate.
+      activation: the name of the function on the MLP's gate.
       bare: whether it was saved as a base model, which needs no head.
       windows: for each block, how many positions a token sees, or None for all.
     """
@@ -77,7 +77,7 @@ class Config:
     qk_norm: bool
     context: int | None
     biased: tuple[str, ...]
-    activation: Callable[[jax.Array], jax.Array]
+    activation: str
     bare: bool
     rope: Rope
     windows: tuple[int | None, ...]
@@ -85,6 +85,9 @@ class Config:
     @property
     def depth(self) -> int:
         return len(self.windows)
+
+    def activate(self, x: jax.Array) -> jax.Array:
+        return _ACTIVATIONS[self.activation](x)
 
     def check_length(self, length: int) -> None:
         if length > (self.context or length):
@@ -161,7 +164,7 @@ def parse(given: Mapping[str, Any]) -> Config:
         qk_norm=family == "qwen3",
         context=_count(raw, limit) if given.get(limit := "max_position_embeddings") else None,
         biased=biased,
-        activation=_ACTIVATIONS[activation],
+        activation=activation,
         bare=bool(architectures) and all(name.endswith("Model") for name in architectures),
         rope=rope.parse(raw, head_size),
         windows=_windows(raw, family),

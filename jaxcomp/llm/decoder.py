@@ -110,7 +110,7 @@ def _block(
     x += _dense(attention["o_proj"], unpadded(mixed))
 
     h = unpadded(_norm(config, params["post_attention_layernorm"], x))
-    gated = config.activation(_dense(mlp["gate_proj"], h)) * _dense(mlp["up_proj"], h)
+    gated = config.activate(_dense(mlp["gate_proj"], h)) * _dense(mlp["up_proj"], h)
     return x + _dense(mlp["down_proj"], unpadded(gated)), seen
 
 
@@ -123,7 +123,7 @@ def _precision(x: jax.Array) -> str | None:
     """Left to itself, a TPU multiplies float32 in bfloat16, and a GPU in TF32."""
     if x.dtype != jnp.float32:
         return None
-    return jax.config.jax_default_matmul_precision or "highest"
+    return jax.default_matmul_precision.value or "highest"
 
 
 def _dense(params: Params, x: jax.Array) -> jax.Array:
@@ -139,7 +139,7 @@ def _norm(config: Config, params: Params, x: jax.Array) -> jax.Array:
 
 def _rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
     """RoPE, in which dimension i pairs with i + head_size / 2."""
-    frequencies = config.rope.frequencies(positions[-1] + 1)
+    frequencies = config.rope.frequencies(positions)
     angles = positions[:, None, None].astype(jnp.float32) * frequencies
     waves = [config.rope.magnitude * wave(angles) for wave in (jnp.cos, jnp.sin)]
     # Without the barrier, XLA computes each sine again for every head of every sequence.

@@ -21,8 +21,7 @@ def of(job: Job, checkpoint: Checkpoint, data: Calibration | None, seed: int) ->
     options = settings(job) | {"seed": None if data else seed}
     options |= {name: getattr(job, name) for name in ("samples", "length", "devices", "hosts")}
     options["layer_parallel"] = job.layer_parallel
-    source, shards = checkpoint.source, sorted({t.path for t in checkpoint.tensors.values()})
-    own_shards = shards[jax.process_index() :: job.hosts]
+    source, own_shards = checkpoint.source, checkpoint.shards[jax.process_index() :: job.hosts]
     small = files.digests(source.folder, map(str, source.essentials()))
     return {f"--{name.replace('_', '-')}": value for name, value in options.items()} | {
         "the layers to quantize": digest(job.ignored),

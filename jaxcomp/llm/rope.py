@@ -26,15 +26,16 @@ class Rope(NamedTuple):
     growth: float | None = None
     magnitude: float = 1.0
 
-    def frequencies(self, length: Any) -> Any:
-        """The angles for a sequence that has this many tokens so far."""
+    def frequencies(self, positions: Any) -> Any:
+        """The angles for a sequence that so far ends with these positions."""
         short = np.array(self.short, np.float32)
-        if self.long:
+        if self.limit is None:
+            return short
+        length = positions[-1] + 1
+        if self.growth is None:
             return jnp.where(length > self.limit, np.array(self.long, np.float32), short)
-        if self.growth:
-            stretch = 1 + self.growth * jnp.maximum(length / self.limit - 1, 0)
-            return short * stretch ** -np.linspace(0, 1, len(short), dtype=np.float32)
-        return short
+        stretch = 1 + self.growth * jnp.maximum(length / self.limit - 1, 0)
+        return short * stretch ** -np.linspace(0, 1, len(short), dtype=np.float32)
 
 
 def number(raw: Settings, key: str, default: float | None = None) -> float:
@@ -56,13 +57,14 @@ def parse(raw: Settings, head_size: int) -> Rope:
     if share not in (None, 1) and kind != "proportional":
         raise ValueError(f"config.json sets partial_rotary_factor to {share!r}, and not to 1.")
     key, context = "original_max_position_embeddings", raw["max_position_embeddings"]
+    theta = number(given, "rope_theta", number(raw, "rope_theta", 10_000))
     settings = given | {
-        "rope_theta": number(given, "rope_theta", number(raw, "rope_theta", 10_000)),
+        "rope_theta": theta,
         "partial_rotary_factor": share,
         "max_position_embeddings": context,
         key: raw.get(key) or given.get(key) or context,
     }
-    plain = float(settings["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
+    plain = float(theta) ** -(np.arange(0, head_size, 2) / head_size)
     return _KINDS[kind](plain, settings)
 
 

@@ -7,6 +7,7 @@ from jaxcomp.graph import paths
 from jaxcomp.llm import serving
 from jaxcomp.llm.checkpoint import prefix
 from jaxcomp.llm.config import Config
+from jaxcomp.llm.progress import LOG
 
 _HEAD = "lm_head"
 
@@ -22,8 +23,12 @@ def select(
     names, ignored = [*shapes, _HEAD], {_HEAD}
     for pattern in patterns:
         ignored |= _matching(pattern, names)
-    if servable:
-        ignored = serving.with_fused(config, ignored)
+    if (partners := serving.partners(config, ignored)) and servable:
+        kinds = ", ".join(sorted({name.rpartition(".")[2] for name in partners}))
+        LOG.warning("Leaving %s float too, where vLLM fuses them with an ignored layer.", kinds)
+        ignored |= partners
+    elif partners:
+        LOG.warning("The saved progress splits layers that vLLM fuses. For vLLM, pass --restart.")
     if not (chosen := {name: shape for name, shape in shapes.items() if name not in ignored}):
         raise ValueError("--ignore leaves no layer to quantize.")
     return chosen, [name for name in names if name in ignored]

@@ -18,16 +18,10 @@ _DEVICES = 1, 2, 4, 8
 _LEAST_SHARE = 2048
 
 
-def with_fused(config: Config, ignored: Collection[str]) -> set[str]:
-    """Adds the layers that vLLM fuses with an ignored one."""
+def partners(config: Config, layers: Collection[str]) -> set[str]:
+    """The other layers that vLLM fuses with these."""
     fused = ({prefix(n) + name for name in group} for n in range(config.depth) for group in _FUSED)
-    added = {name for group in fused if not group.isdisjoint(ignored) for name in group} - {
-        *ignored
-    }
-    if added:
-        kinds = ", ".join(sorted({name.rpartition(".")[2] for name in added}))
-        LOG.warning("Leaving %s float too, where vLLM fuses it with an ignored layer.", kinds)
-    return {*ignored, *added}
+    return {name for group in fused if not group.isdisjoint(layers) for name in group} - {*layers}
 
 
 def with_group_size(

@@ -57,6 +57,13 @@ class Source:
             except OSError as error:
                 self._cached(error)
 
+    def fetch_all(self, but: list[str]) -> None:
+        from huggingface_hub import constants
+
+        if self._revision and constants.HF_HUB_OFFLINE:
+            LOG.info("Offline, so only the files of %s that are in the cache are used.", self.name)
+        self.fetch_matching(["*"], but)
+
     def essentials(self) -> list[Path]:
         """Those that it has, relative to its folder."""
         found = (path for pattern in ESSENTIALS for path in self.folder.glob(pattern))

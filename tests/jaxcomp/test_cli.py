@@ -73,7 +73,7 @@ def test_a_pod_without_hosts_stops_before_any_work(model, refusal, monkeypatch):
     with mock.patch.object(jax, "process_count", return_value=4):
         assert "with --hosts 4" in refusal(model)
     assert jax.default_backend() == "cpu"  # It has started, so no setting can start a TPU.
-    monkeypatch.setattr(processes.jax, "config", mock.Mock(jax_platforms=None))
+    monkeypatch.setattr(processes.jax, "config", mock.Mock(values={"jax_platforms": None}))
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost,localhost")
     assert "with --hosts 2" in refusal(model)
     monkeypatch.setenv("TPU_PROCESS_BOUNDS", "1,1,1")

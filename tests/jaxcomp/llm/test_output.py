@@ -162,6 +162,13 @@ def test_an_odd_path_resumes(tmp_path, monkeypatch):
     assert tiny_llm.report(out)["resumed_after"] == 2 and len(contents(out)) == 8
 
 
+def test_activations_that_orbax_left_unmerged_are_read(partial):
+    expected = dict(activations.load(save := partial / "after-1"))
+    shutil.rmtree(save / "last" / "d")  # As in the first release, under a path with brackets.
+    (save / "last" / "manifest.ocdbt").unlink()
+    np.testing.assert_equal(dict(activations.load(save)), expected)
+
+
 def test_the_working_folder_takes_a_result(model, out, monkeypatch):
     monkeypatch.chdir(out)
     assert workspace.Workspace(out).folder.parent == out

@@ -7,7 +7,7 @@ import pytest
 import jaxcomp
 from jaxcomp.cli import main
 from jaxcomp.graph import paths
-from jaxcomp.llm import batching, calibration, generation, plan, scoring
+from jaxcomp.llm import batching, calibration, generation, plan, scoring, serving
 from jaxcomp.llm.checkpoint import Checkpoint
 from jaxcomp.llm.tokenizer import Tokenizer
 from tests import tiny_llm
@@ -73,8 +73,10 @@ def test_the_report_and_evaluate_give_the_true_scores(model, small, windows, tmp
         assert {key: scores[key] for key in expected} == pytest.approx(expected, 1e-3)
 
 
-@pytest.mark.parametrize("ignore", [[], ["--ignore", "1.*.k_proj", "--ignore", "0.mlp.up_proj"]])
-def test_stored_smoothing_computes_what_was_calibrated(model, tmp_path, ignore):
+@pytest.mark.parametrize("ignore", [[], ["--ignore", "0.*.k_proj", "--ignore", "1.mlp.up_proj"]])
+def test_stored_smoothing_computes_what_was_calibrated(model, tmp_path, monkeypatch, ignore):
+    # Saved progress may ignore only one of the layers that read a norm.
+    monkeypatch.setattr(serving, "partners", lambda *_: set())
     options = "--scheme", "w8a16", "--method", "rtn", "--smooth", "0.8"
     assert tiny_llm.quantize(model, tmp_path, *options, *ignore) == 0
     norm = jaxcomp.llm.load(tmp_path)[1]["layers"][0]["input_layernorm"]["weight"]

@@ -108,6 +108,13 @@ def test_shards_that_are_named_otherwise(tmp_path):
         jaxcomp.llm.load(model)
 
 
+def test_a_shard_that_only_repeats_the_head_still_identifies_the_job(tmp_path):
+    model = tiny_llm.write(tmp_path / "model", {EMBEDDING: TABLE, "lm_head.weight": TABLE})
+    save_file(WEIGHTS, model / "part-0.safetensors")
+    assert_loads(model)
+    assert len(Checkpoint(model).shards) == 2
+
+
 def test_a_head_that_differs_is_not_tied(tmp_path):
     model = tiny_llm.write(tmp_path / "model", WEIGHTS | {"lm_head.weight": -TABLE})
     assert not Checkpoint(model).quantized_config({})["tie_word_embeddings"]
