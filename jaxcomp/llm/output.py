@@ -13,10 +13,9 @@ import numpy as np
 import safetensors.numpy
 
 from jaxcomp.llm import checksums, destination, files, tensors
-from jaxcomp.llm.checkpoint import Checkpoint
 from jaxcomp.llm.checksums import REPORT
 from jaxcomp.llm.files import write_json
-from jaxcomp.llm.source import INDEX
+from jaxcomp.llm.source import INDEX, Source
 
 FOLDERS = "model", "shards", "replaced"
 _CONFIG, _COPIED = "config.json", "copied.json"
@@ -134,7 +133,7 @@ class Draft:
         digests |= files.digests(self._folder, [INDEX])
         layers = [layer for record in records.values() for layer in record["layers"]]
         whole = self._seal({**report, "bytes": size, "layers": layers}, digests)
-        _ = Checkpoint(self._folder).tensors
+        tensors.locate(Source(self._folder))  # As any reader would, with every checksum.
         return whole
 
     def amend(self, report: dict[str, Any], out: Path) -> dict[str, Any]:
