@@ -13,7 +13,7 @@ UNOPTIMIZED = {
     *("test_quantization", "test_quantize", "test_quantizers", "test_resume", "test_rules"),
     *("test_sharded", "test_shrink", "test_spread", "test_store", "test_summary"),
     *("test_architectures", "test_budgets", "test_coreset", "test_transforms", "test_saves"),
-    *("test_padding", "test_stored_states"),
+    *("test_padding", "test_stored_states", "test_output", "test_serving", "test_source"),
 }
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
-from jaxcomp.checkpoint import hosts
+from jaxcomp.graph import hosts
 
 _CHUNK_BYTES = 1 << 26
 # How much is in flight at once, unless one array is larger.

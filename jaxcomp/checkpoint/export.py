@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.checkpoint import hosts, program_file
+from jaxcomp.checkpoint import program_file
 from jaxcomp.checkpoint.locations import Location, locate
-from jaxcomp.graph import probe
+from jaxcomp.graph import hosts, probe
 from jaxcomp.graph.inputs import Inputs, is_array
 from jaxcomp.graph.model import Compressed, as_compressed
 from jaxcomp.graph.paths import PyTree

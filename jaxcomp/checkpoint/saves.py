@@ -17,7 +17,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from jaxcomp.checkpoint import hosts
+from jaxcomp.graph import hosts
 
 RECEIPT = "jaxcomp_receipt.json"
 _NAME = re.compile(r"jaxcomp-([0-9]+)")

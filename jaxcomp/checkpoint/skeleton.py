@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.checkpoint import hosts
-from jaxcomp.graph import paths
+from jaxcomp.graph import hosts, paths
 from jaxcomp.graph.inputs import is_array
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray

@@ -10,9 +10,10 @@ import numpy as np
 from etils import epath
 from jax.sharding import Sharding
 
-from jaxcomp.checkpoint import arrays, identity, manifest, placement, saves
+from jaxcomp.checkpoint import arrays, identity, manifest, saves
 from jaxcomp.checkpoint.locations import Location, locate
 from jaxcomp.checkpoint.manifest import VERSION, Manifest
+from jaxcomp.checkpoint.shardings import shardings_of
 from jaxcomp.checkpoint.skeleton import Slot
 from jaxcomp.graph.model import Compressed, as_compressed
 from jaxcomp.graph.paths import PyTree
@@ -122,7 +123,7 @@ class Saved:
         leaves = jax.tree.leaves(slots)
         places: list[Any] = [None] * len(leaves)
         if shardings is not None:
-            places = jax.tree.leaves(placement.assign(model, slots, shardings))
+            places = jax.tree.leaves(shardings_of(model, slots, shardings))
         pairs = zip(leaves, places, strict=True)
         stored = self._read({slot: place for slot, place in pairs if isinstance(slot, Slot)})
         params = jax.tree.map(lambda x: stored[x] if isinstance(x, Slot) else x, slots)

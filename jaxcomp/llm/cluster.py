@@ -4,12 +4,10 @@ import contextlib
 import os
 import socket
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from jaxcomp.llm.tensors import Tensor
@@ -85,40 +83,3 @@ def local_rows(array: jax.Array) -> np.ndarray:
 
     parts = [*map(read, sorted(array.addressable_shards, key=lambda s: s.index[0].start))]
     return np.concatenate(parts) if parts[1:] else parts[0]
-
-
-def gather(tree: Any) -> Any:
-    """Returns whole NumPy arrays. All hosts must call it together."""
-
-    def one(array: Any) -> np.ndarray:
-        if isinstance(array, jax.Array) and not array.is_fully_addressable:
-            return multihost_utils.process_allgather(array, tiled=True)
-        return np.asarray(array)
-
-    return jax.tree.map(one, tree)
-
-
-def from_each_host(number: int) -> list[int]:
-    """Waits for all hosts, and returns the number that each gave."""
-    if jax.process_count() == 1:
-        return [number]
-    return multihost_utils.process_allgather(np.int32(number)).tolist()
-
-
-def digests_from_each_host(digest: str) -> list[str]:
-    if jax.process_count() == 1:
-        return [digest]
-    rows = multihost_utils.process_allgather(np.frombuffer(bytes.fromhex(digest), np.uint8))
-    return [row.tobytes().hex() for row in rows]
-
-
-@contextlib.contextmanager
-def together() -> Iterator[None]:
-    """Makes a refusal on one host a refusal on all, which would otherwise wait for it."""
-    try:
-        yield
-    except (ValueError, OSError):
-        from_each_host(1)
-        raise
-    if 1 in (failed := from_each_host(0)):
-        raise OSError(f"Host {failed.index(1)} stopped the job. Its message gives the cause.")

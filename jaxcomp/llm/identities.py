@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxcomp.llm import cluster, files
+from jaxcomp.graph import hosts
+from jaxcomp.llm import files
 from jaxcomp.llm.calibration import Calibration
 from jaxcomp.llm.checkpoint import Checkpoint
 from jaxcomp.llm.files import digest_json as digest
@@ -35,8 +36,8 @@ def of(job: Job, checkpoint: Checkpoint, data: Calibration | None, seed: int) ->
 def shared(identity: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     """Joins the hosts' checksums of the weights, and refuses hosts that differ in all else."""
     layout = {name: (tensor.offset, tensor.shape) for name, tensor in checkpoint.tensors.items()}
-    weights = "".join(cluster.digests_from_each_host(identity["the weights"]))
+    weights = "".join(hosts.json_from_each_host(identity["the weights"]))
     identity = identity | {"the weights": weights}
-    if len({*cluster.digests_from_each_host(digest([identity, layout]))}) > 1:
+    if len({*hosts.json_from_each_host(digest([identity, layout]))}) > 1:
         raise ValueError("The hosts differ in their options, model or calibration text.")
     return identity

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxcomp.graph import hosts
 from jaxcomp.llm import batching, blocks, cluster, heap, scoring, shelves
 from jaxcomp.llm.blocks import Block, BlockSolver
 from jaxcomp.llm.calibration import Calibration
@@ -92,9 +93,9 @@ class Pipeline:
                 else:
                     with self._cluster.in_force():
                         solved = [solver(numbers[0], params[0], self._batches, writing.result)]
-                solved = [block._replace(params=cluster.gather(block.params)) for block in solved]
+                solved = [block._replace(params=hosts.gather(block.params)) for block in solved]
                 writing.result()
-                cluster.from_each_host(0)  # The save before that one can go once all have theirs.
+                hosts.from_each_host(0)  # The save before that one can go once all have theirs.
                 if numbers.stop == depth:
                     self._batches = [b if b.held_out else Batch(None) for b in self._batches]
                 writing = writer.submit(self._write, solved, self._activations())
@@ -106,7 +107,7 @@ class Pipeline:
         if not self._is_scored:
             return None
         pairs = [(batch.quantized, batch.exact) for batch in self._batches if batch.held_out]
-        outputs = [[cluster.gather(x.stored.load()) for x in xs] for xs in zip(*pairs, strict=True)]
+        outputs = [[hosts.gather(x.stored.load()) for x in xs] for xs in zip(*pairs, strict=True)]
         if not self._draft:
             return None
         heap.trim()

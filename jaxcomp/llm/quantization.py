@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from jaxcomp.graph import hosts
 from jaxcomp.llm import (
     calibration,
     cluster,
@@ -62,7 +63,7 @@ def quantize(
         raise ValueError("--column names a column of the --calibration file, and there is none.")
     sharers = cluster.connect()  # It has a time limit, so it comes before any long work.
     with contextlib.ExitStack() as stack:
-        with cluster.together():
+        with hosts.together():
             earlier = None if jax.process_index() else destination.earlier_result(folder)
             checkpoint, chosen = Checkpoint(model), cluster.choose_devices(devices)
             job = Job.of(
@@ -93,7 +94,7 @@ def quantize(
                 draft.check(copied)
             identity = identities.of(job, checkpoint, data, seed)
         identity = identities.shared(identity, checkpoint)
-        with cluster.together():
+        with hosts.together():
             report = None
             if restart:
                 space.clear()
@@ -102,7 +103,7 @@ def quantize(
                 report = small.amend(earlier, folder)
             else:
                 space.check(identity)
-        if cluster.from_each_host(report is not None)[0]:
+        if hosts.from_each_host(report is not None)[0]:
             LOG.info("%s already holds this result. --restart would compute it again.", folder)
             with contextlib.suppress(ValueError):  # Another job's progress stays.
                 space.check(identity)
@@ -111,7 +112,7 @@ def quantize(
 
         finished = _finished_everywhere(space)
         try:
-            with cluster.together():
+            with hosts.together():
                 _prepare(job, planned, space, identity, finished, copied)
                 if draft:
                     draft.keep(finished and finished + 1, folder)
@@ -122,7 +123,7 @@ def quantize(
             del tokenizer
             pipeline.run(finished, track)
             scores = pipeline.score()
-            with cluster.together():
+            with hosts.together():
                 if draft:
                     report = _report(job, checkpoint, data, text, column, seed) | {
                         "job": files.digest_json(identity),
@@ -161,7 +162,7 @@ def _fitting(job: Job) -> Plan:
 
 
 def _finished_everywhere(space: Workspace) -> int:
-    counts = cluster.from_each_host(space.finished())
+    counts = hosts.from_each_host(space.finished())
     if max(counts) - min(counts) > 1:  # A kill leaves them at most one block apart.
         raise ValueError(
             f"The hosts have finished {counts} blocks, so host {counts.index(min(counts))} has "

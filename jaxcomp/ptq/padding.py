@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcomp.graph import hosts
 from jaxcomp.graph.inputs import Inputs, is_array
 from jaxcomp.graph.trace import Graph
 from jaxcomp.ptq import signs
@@ -64,7 +65,7 @@ def _spread(mask: Any, arrays: list[Any], keywords: list[Any]) -> list[np.ndarra
     """Gives a mask to the arrays that it fits, and its examples' part to others of that length."""
     if mask is None:
         return [None] * len(arrays + keywords)
-    real = signs.on_host(mask)
+    real = hosts.whole(mask)
     if not real.ndim or not np.isin(real, (0, 1)).all():
         raise ValueError(
             "A mask is an array that is True or 1 where a position is real, and False or 0 "

@@ -45,6 +45,7 @@ class Recipe:
         damping: float = 0.01,
         implementation: Implementation | None = None,
     ) -> "Recipe":
+        scheme = str(scheme).lower().replace("_", "-")  # Other tools write FP8_DYNAMIC.
         if scheme not in SCHEMES:
             raise ValueError(f"Unknown scheme {scheme!r}. Choose from {', '.join(SCHEMES)}.")
         if method not in ("gptq", "rtn"):

@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
-from jaxcomp.graph import paths, products, trace
+from jaxcomp.graph import hosts, paths, products, trace
 from jaxcomp.graph.inputs import Inputs, is_array
 from jaxcomp.graph.trace import Graph, Value
 
@@ -24,7 +23,7 @@ def of_padding(batches: list[Inputs], graphs: list[Graph]) -> Iterator[str]:
     for batch, graph in zip(batches, graphs, strict=True):
         leaves = paths.flatten({"input": batch.args, "kwargs": batch.kwargs})
         arrays = {
-            name.replace("/", " ", 1): on_host(leaf)
+            name.replace("/", " ", 1): hosts.whole(leaf)
             for name, leaf in leaves.items()
             if is_array(leaf) and not is_key(leaf) and leaf.ndim and leaf.size
         }
@@ -49,12 +48,6 @@ def is_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def on_host(array: Any) -> np.ndarray:
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
-
-
 def _holds_ids(x: np.ndarray) -> bool:
     return x.ndim == 2 and x.dtype.kind in "iu" and x.itemsize > 1
 
@@ -65,7 +58,7 @@ def _lengths(batch: Inputs, graph: Graph) -> Iterator[str]:
     for array, value in zip(arrays, graph.inputs, strict=True):
         if array.ndim == 1 and array.size and jnp.issubdtype(array.dtype, jnp.integer):
             widths = [x.shape[1] for x in arrays if x.ndim > 1 and len(x) == len(array)]
-            if widths and on_host(array).min() < min(widths) and _bounds_a_range(value, graph):
+            if widths and hosts.whole(array).min() < min(widths) and _bounds_a_range(value, graph):
                 yield f"the model takes an input of shape {array.shape} as the lengths of its rows"
 
 

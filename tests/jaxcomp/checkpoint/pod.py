@@ -11,7 +11,7 @@ jax.distributed.initialize(
 )
 
 import jaxcomp  # noqa: E402
-from jaxcomp.checkpoint import hosts  # noqa: E402
+from jaxcomp.graph import hosts  # noqa: E402
 
 
 def original(params, x):

@@ -44,6 +44,11 @@ def whole(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
+def gather(tree: Any) -> Any:
+    """Returns all of each array in a tree on every host."""
+    return jax.tree.map(whole, tree)
+
+
 @contextlib.contextmanager
 def together() -> Iterator[None]:
     """Makes a failure on one host a failure on all, which would otherwise wait for it."""

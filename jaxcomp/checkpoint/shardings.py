@@ -14,7 +14,7 @@ from jaxcomp.graph.paths import PyTree
 from jaxcomp.numerics.quantized_array import QuantizedArray
 
 
-def assign(model: Compressed, params: PyTree, shardings: PyTree) -> PyTree:
+def shardings_of(model: Compressed, params: PyTree, shardings: PyTree) -> PyTree:
     """Returns a tree like `params` with a sharding for each array. See `load` for `shardings`."""
     if not all(isinstance(each, Sharding) for each in jax.tree.leaves(shardings) or [None]):
         raise TypeError("shardings= takes a jax.sharding.Sharding, or a tree of them.")
