@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from jaxcomp.graph import hosts
 from jaxcomp.llm.tensors import Tensor
 
 
@@ -18,26 +19,26 @@ def connect() -> int:
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise ValueError(unjoined(jax.process_count()))
     own = zlib.crc32(os.fsencode(socket.gethostname())) >> 1
-    return from_each_host(own).count(own)
+    return hosts.from_each_host(own).count(own)
 
 
-def unjoined(hosts: int) -> str:
+def unjoined(count: int) -> str:
     return (
-        f"This is one of the {hosts} hosts of a pod, and they have not been joined. Run the "
-        f"command on each with --hosts {hosts}, its own --host-index, and as --coordinator the "
+        f"This is one of the {count} hosts of a pod, and they have not been joined. Run the "
+        f"command on each with --hosts {count}, its own --host-index, and as --coordinator the "
         "ADDRESS:PORT of host 0."
     )
 
 
 def choose_devices(count: int | None) -> list[Any]:
     """Takes as many from each host. By default that is all its accelerators, or one CPU device."""
-    hosts, present = jax.process_count(), jax.device_count()
-    count = count or (hosts if jax.default_backend() == "cpu" else present)
+    sharers, present = jax.process_count(), jax.device_count()
+    count = count or (sharers if jax.default_backend() == "cpu" else present)
     if count > present:
         raise ValueError(f"--devices is {count}, but JAX finds {present}.")
-    if count % hosts:
-        raise ValueError(f"{hosts} hosts cannot share {count} devices evenly.")
-    return [d for host in range(hosts) for d in jax.local_devices(host)[: count // hosts]]
+    if count % sharers:
+        raise ValueError(f"{sharers} hosts cannot share {count} devices evenly.")
+    return [d for host in range(sharers) for d in jax.local_devices(host)[: count // sharers]]
 
 
 class Cluster:

@@ -9,7 +9,8 @@ import filelock
 import numpy as np
 import pytest
 
-from jaxcomp.llm import activations, blocks, cluster, output, plan, shelves, workspace
+from jaxcomp.graph import hosts
+from jaxcomp.llm import activations, blocks, output, plan, shelves, workspace
 from tests import tiny_llm
 from tests.tiny_llm import quantize, shards
 
@@ -133,14 +134,14 @@ def test_newer_progress_is_refused(model, partial, tmp_path, capsys):
     ("function", "other", "message"),
     [
         ("from_each_host", lambda own: [own, own and 5], "host 0 has lost its progress"),
-        ("digests_from_each_host", lambda own: [own, "00"], "The hosts differ"),
+        ("json_from_each_host", lambda own: [own, "00"], "The hosts differ"),
     ],
 )
 def test_hosts_that_disagree_are_refused(
     model, partial, tmp_path, capsys, function, other, message
 ):
     with (
-        mock.patch.object(cluster, function, other),
+        mock.patch.object(hosts, function, other),
         mock.patch.object(workspace.Workspace, "check"),
     ):
         assert quantize(model, tmp_path / "out") == 1
