@@ -11,6 +11,7 @@ import numpy as np
 from jaxcomp.graph.costs import Costs
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.model import Quantizers
+from jaxcomp.graph.runs import Budget
 from pallas_kernels import sharding
 
 
@@ -45,6 +46,8 @@ class Groups:
     _example: Inputs
     # Whether the optimizer finds the model under "model" even without "quant".
     _nested: bool = False
+    # Those of the runs that have started on these groups, to which `shrink` holds the weights.
+    _budgets: list[Budget] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:
         return sum(family.size for family in self.families)

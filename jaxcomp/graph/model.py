@@ -22,6 +22,7 @@ from jaxcomp.graph.ties import Components
 from jaxcomp.graph.trace import Apply, Graph, trace
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels.sharding import replicated
 
 # By layer, then "w" for its weight or "x" for its input, then the scalar's name.
 Quantizers = dict[str, dict[str, dict[str, jax.Array]]]
@@ -100,7 +101,7 @@ class Compressed:
             )
             for layer, scalars in in_role(self.split(params)[1], "x").items()
         }
-        arrays = paths.packed(self.split(params)[0])
+        arrays = paths.packed(self._gathered(params)[0])
         direct = {name: array for name, array in arrays.items() if array.rows or array._inputs}
         return self.run(self.dense(params), Inputs(args, kwargs), hooks, direct=direct)
 
@@ -124,9 +125,24 @@ class Compressed:
     def join(self, weights: PyTree, quantizers: Quantizers) -> PyTree:
         return {"model": weights, "quant": quantizers} if self.quantized else weights
 
+    def _gathered(self, params: PyTree) -> tuple[PyTree, Quantizers]:
+        """Splits `params`, and gathers along explicit axes what `shrink` and `pack` have changed.
+
+        The original function's own shardings need not fit their new shapes.
+        """
+        weights, quantizers = self.split(params)
+        names = {*self.kept, *(paths.packed(weights) if self.quantized else ())}
+        whole = {
+            name: jax.tree.map(replicated, (leaf, quantizers.get(name)))
+            for name, leaf in paths.flatten(weights).items()
+            if name in names
+        }
+        quantizers |= {name: roles for name, (_, roles) in whole.items() if roles}
+        return paths.replace(weights, {name: leaf for name, (leaf, _) in whole.items()}), quantizers
+
     def dense(self, params: PyTree) -> PyTree:
         """Returns the model's own tree, with each weight as the float array that its layer sees."""
-        weights, quantizers = self.split(params)
+        weights, quantizers = self._gathered(params)
         dense = {}
         for name, leaf in paths.flatten(weights).items():
             if isinstance(leaf, QuantizedArray):

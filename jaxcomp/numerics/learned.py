@@ -5,13 +5,38 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.numerics import learned_bits, learned_step
-from jaxcomp.numerics.learned_bits import Scalars
+from jaxcomp.numerics import learned_bits, learned_step, learned_width
+from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS, Scalars
 from jaxcomp.numerics.quantized_array import QuantizedArray
 
 
 def learns_width(scalars: Scalars) -> bool:
     return "bits" in scalars
+
+
+def following(weight: jax.Array, scalars: Scalars) -> dict[str, jax.Array]:
+    """Returns a weight's scalars, with the grid widened if the weight has outgrown it."""
+    return (learned_bits if learns_width(scalars) else learned_step).following(weight, scalars)
+
+
+def with_width(scalars: Scalars, bits: Any = None) -> dict[str, jax.Array]:
+    """Returns the scalars with a learned width held firmly at `bits`, or at what it is."""
+    if not learns_width(scalars):
+        return dict(scalars)
+    return {**scalars, "bits": _hold(scalars["bits"], bits)}
+
+
+@jax.jit(keep_unused=True)  # The result is placed as the leaf is.
+def _hold(leaf: jax.Array, bits: Any) -> jax.Array:
+    return learned_width.leaf_for(learned_width.read(leaf) if bits is None else bits)
+
+
+def from_plain(scalars: Scalars) -> dict[str, jax.Array]:
+    """Converts scalars whose leaves are the width and the step, as version 0.2.0 stored them."""
+    if learns_width(scalars):
+        return with_width(scalars, jnp.clip(scalars["bits"], MIN_BITS, MAX_BITS))
+    key = learned_step.Codes.of(scalars).key
+    return {**scalars, key: jnp.abs(scalars[key])}
 
 
 def quantize_weight(weight: jax.Array, scalars: Scalars, implementation: Any) -> jax.Array:
@@ -29,7 +54,7 @@ def quantize_input(x: jax.Array, scalars: Scalars, signed: bool, implementation:
 def width(scalars: Scalars, signed: bool) -> int:
     """Returns the number of bits that the codes need."""
     if learns_width(scalars):
-        return int(learned_bits.width(scalars["bits"], signed))
+        return int(learned_bits.width(learned_width.read(scalars["bits"]), signed))
     return learned_step.Codes.of(scalars).bits
 
 

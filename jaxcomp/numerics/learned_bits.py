@@ -6,6 +6,7 @@ channel) and, if it is non-linear, "power" (t). The step follows from them,
     d = range ** power / levels(bits),
 
 so that no optimizer can make it negative, and all channels of a layer share one width.
+`learned_width` says how "bits" holds that width.
 """
 
 import dataclasses
@@ -15,6 +16,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxcomp.numerics import learned_width
+from jaxcomp.numerics.learned_reach import Spread
 from pallas_kernels.fake_quant import fake_quant, reference
 from pallas_kernels.sharding import replicated
 
@@ -46,7 +49,7 @@ class LearnedBits:
 def initial_scalars(quantizer: LearnedBits, peak: jax.Array) -> dict[str, jax.Array]:
     """Returns scalars that cover magnitudes up to `peak`, or up to 1 where it is zero."""
     scalars = {
-        "bits": jnp.array(quantizer.start, jnp.float32),
+        "bits": learned_width.leaf_for(quantizer.start),
         "range": jnp.where(peak > 0, peak, 1).astype(jnp.float32),
     }
     if quantizer.nonlinear:
@@ -76,8 +79,16 @@ def grid(scalars: Scalars, signed: bool = True) -> tuple[jax.Array, jax.Array, j
     q_m, t = positive("range"), positive("power") if "power" in scalars else None
     # The barriers stop the compiler from folding or reassociating these few operations in one
     # program and not in another, which would move values that lie on a tie.
-    q_m, t, top = jax.lax.optimization_barrier((q_m, t, levels(scalars["bits"], signed)))
+    top = levels(learned_width.read(scalars["bits"]), signed)
+    q_m, t, top = jax.lax.optimization_barrier((q_m, t, top))
     return jax.lax.optimization_barrier(((q_m if t is None else q_m**t) / top, q_m, t))
+
+
+def following(weight: jax.Array, scalars: Scalars) -> dict[str, jax.Array]:
+    """Returns the scalars, with a range that the weight has not outgrown."""
+    top, q_m = levels(learned_width.read(scalars["bits"])), jnp.abs(scalars["range"])
+    least = Spread.of(weight, q_m).least_reach(top)
+    return {**scalars, "range": jnp.where(q_m < least, least, q_m).astype(q_m.dtype)}
 
 
 @jax.jit(static_argnums=(2, 3))  # Layers of one shape are traced and differentiated once.

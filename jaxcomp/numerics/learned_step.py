@@ -2,7 +2,7 @@
 
 A quantizer's scalars are a dict of float32 arrays: the step, and perhaps "offset". The step's key
 names the codes, as in "step_int4" or "step_uint2". So no optimizer can change the width, and
-whatever holds the parameters can read it.
+whatever holds the parameters can read it. `learned_root` says how the leaf holds the step.
 """
 
 import dataclasses
@@ -15,11 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcomp.numerics import learned_root
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS, Scalars
+from jaxcomp.numerics.learned_reach import Spread
 from pallas_kernels.fake_quant import lsq, reference
 from pallas_kernels.sharding import replicated
 
-_FLOOR = 1e-12
 _SAMPLE = 2**15  # values, over which LSQ+ searches for its first range
 _TRIMS = np.array([0, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9], np.float32)
 
@@ -78,7 +79,7 @@ def for_weight(quantizer: LSQ, weight: jax.Array, axes: Any) -> dict[str, jax.Ar
         step = (abs(weight.mean(**over)) + 3 * weight.std(**over)) / -codes.ends[0]
     else:
         step = 2 * abs(weight).mean(**over) / math.sqrt(codes.ends[1])
-    return {codes.key: _usable(step, codes)}
+    return {codes.key: learned_root.leaf_for(_usable(step, codes))}
 
 
 def for_input(quantizer: LSQ, x: jax.Array, signed: bool) -> dict[str, jax.Array]:
@@ -86,7 +87,8 @@ def for_input(quantizer: LSQ, x: jax.Array, signed: bool) -> dict[str, jax.Array
     codes, x = Codes(quantizer.bits, signed and not quantizer.offset), x.astype(jnp.float32)
     top = codes.ends[1]
     if not quantizer.offset:
-        return {codes.key: _usable(2 * abs(x).mean() / math.sqrt(top), codes)}
+        step = _usable(2 * abs(x).mean() / math.sqrt(top), codes)
+        return {codes.key: learned_root.leaf_for(step)}
 
     # The range from the least value to the greatest is trimmed to the least squared error.
     span, sample = jnp.ptp(x), x
@@ -99,7 +101,8 @@ def for_input(quantizer: LSQ, x: jax.Array, signed: bool) -> dict[str, jax.Array
         return jnp.square(reference.lsq_forward(sample, *grid, ends=codes.ends) - sample).sum()
 
     best = jax.lax.map(error, (steps, offsets)).argmin()
-    return {codes.key: steps[best], "offset": offsets[best]}
+    scalars = {codes.key: learned_root.leaf_for(steps[best])}
+    return scalars | {"offset": offsets[best] / _offset_unit(scalars)}
 
 
 def _usable(step: jax.Array, codes: Codes) -> jax.Array:
@@ -107,7 +110,21 @@ def _usable(step: jax.Array, codes: Codes) -> jax.Array:
 
 
 def _step(scalars: Scalars) -> jax.Array:
-    return jnp.maximum(jnp.abs(scalars[Codes.of(scalars).key]).astype(jnp.float32), _FLOOR)
+    return learned_root.read(scalars[Codes.of(scalars).key])
+
+
+def _offset_unit(scalars: Scalars) -> jax.Array:
+    """Beside a small step an offset is held as a share of the range, or it too would be swamped."""
+    codes = Codes.of(scalars)
+    span = jax.lax.stop_gradient(_step(scalars)) * codes.ends[1]
+    return jnp.where(learned_root.is_root(scalars[codes.key]), span, 1)
+
+
+def following(weight: jax.Array, scalars: Scalars) -> dict[str, jax.Array]:
+    """Returns the scalars, with a step that the weight has not outgrown."""
+    codes, step = Codes.of(scalars), _step(scalars)
+    least = Spread.of(weight, step).least_reach(codes.ends[1]) / (codes.ends[1] + 0.5)
+    return {codes.key: jnp.where(step < least, least, step)}
 
 
 def quantize(x: jax.Array, scalars: Scalars, batched: bool, implementation: Any) -> jax.Array:
@@ -116,13 +133,17 @@ def quantize(x: jax.Array, scalars: Scalars, batched: bool, implementation: Any)
     count = math.prod(x.shape[batched and x.ndim > 1 :]) // step.size
     scale = jax.lax.rsqrt(jnp.asarray(count).astype(jnp.float32) * ends[1])
 
-    def with_scaled_gradient(value: jax.Array) -> jax.Array:
+    def with_scaled_gradient(value: jax.Array, scale: jax.Array) -> jax.Array:
         still = jax.lax.stop_gradient(value)
         return still + scale * (value - still)
 
-    d, z = jax.tree.map(with_scaled_gradient, (step, scalars.get("offset")))
+    rooted = learned_root.is_root(scalars[Codes.of(scalars).key])  # A root has its own scale.
+    d = with_scaled_gradient(step, jnp.where(rooted, 1, scale))
+    z = None
+    if "offset" in scalars:
+        z = with_scaled_gradient(scalars["offset"], scale) * _offset_unit(scalars)
     # As in `learned_bits.grid`, so that a value on a tie gets one code in every program.
-    return lsq(x, jax.lax.optimization_barrier(d), z, ends=ends, implementation=implementation)
+    return lsq(x, *jax.lax.optimization_barrier((d, z)), ends=ends, implementation=implementation)
 
 
 @jax.jit

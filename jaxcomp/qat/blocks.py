@@ -19,6 +19,7 @@ class Blocks:
 
     Attributes:
       removable: by group, a choice that prunes as much as is allowed.
+      runs: by family, the groups that one block takes from one layer.
     """
 
     def __init__(self, groups: Groups, multiple: int, cap: float) -> None:
@@ -28,10 +29,12 @@ class Blocks:
         rows: list[np.ndarray] = []  # The block at each place, for each step of each family.
         allowed: list[bool] = []
         families: list[int] = []
+        self.runs: list[int] = []
         sizes = [family.size for family in groups.families]
         layout = zip([*sizes, 1], [*groups._depths, 1], [*groups._channels, 1], strict=True)
         for family, (size, depth, channels) in enumerate(layout):
             width, run = size // depth, multiple // math.gcd(multiple, channels)
+            self.runs.append(run)
             behind = np.arange(width)[::-1] // run
             left = np.arange(behind[0] + 1)[::-1] * run
             rows += [len(allowed) + behind[0] - behind] * depth

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxcomp.graph import paths
@@ -11,10 +12,12 @@ from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers import Layer, edge_layers
 from jaxcomp.graph.model import Quantizers, as_compressed
 from jaxcomp.graph.paths import PyTree
+from jaxcomp.graph.placement import sharding_like
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.learned_bits import LearnedBits
 from jaxcomp.numerics.learned_step import LSQ
+from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.qat import calibration
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation
@@ -109,7 +112,8 @@ def _float_input_reason(layer: Layer) -> str | None:
 def pack(apply: Apply, params: PyTree) -> tuple[Apply, PyTree]:
     """Replaces each quantized weight by a `QuantizedArray`, in the fewest bits that hold its codes.
 
-    The packed model computes what the trained one did. Its weights can no longer be trained.
+    The packed model computes what the trained one did. Its weights can no longer be trained. They
+    stay sharded where their sizes allow it.
 
     Args:
       apply: a model from `fake_quantize`, usually after `shrink`.
@@ -126,8 +130,20 @@ def pack(apply: Apply, params: PyTree) -> tuple[Apply, PyTree]:
     for name, roles in quantizers.items():
         if "w" in roles:
             try:
-                packed[name] = learned.to_packed(leaves[name], roles.pop("w"))
+                array = learned.to_packed(leaves[name], roles.pop("w"))
             except FloatingPointError as error:
                 raise ValueError(f"Cannot pack {name}: {error}.") from None
+            packed[name] = _placed(array, leaves[name])
     rest = {name: roles for name, roles in quantizers.items() if roles}
     return model, model.join(paths.replace(weights, packed), rest)
+
+
+def _placed(array: QuantizedArray, weight: Any) -> QuantizedArray:
+    """Shards rows as the weight's axes are, and the words of a row as its other axes are."""
+    along = [axis for axis in range(weight.ndim) if axis not in array.rows]
+    axes = [*([axis] for axis in array.rows), along]
+
+    def place(leaf: jax.Array) -> jax.Array:
+        return jax.device_put(leaf, sharding_like(weight, leaf.shape, axes))
+
+    return jax.tree.map(place, array)

@@ -8,6 +8,68 @@ import jax.numpy as jnp
 import optax
 
 from jaxcomp.graph.model import Quantizers
+from jaxcomp.numerics import learned, learned_root, learned_width
+from jaxcomp.numerics.learned_step import Codes
+
+_RATE = 1e-2
+_MOST_HASTE = 40  # times the rate
+
+
+def default_optimizer(steps: int) -> optax.GradientTransformation:
+    """Adam on a cosine, under which an input's small range that is pushed outwards hurries.
+
+    Such a range then grows by about the rate in each step, as the layer that feeds it can.
+    """
+    adam = optax.scale_by_adam()
+
+    def update(pulls: Any, state: Any, logs: Any) -> tuple[Any, Any]:
+        directions: Any
+        directions, state = adam.update(pulls, state)
+        for layer, roles in logs.items():
+            if own := roles.get("x"):
+                key, top = "range", 1
+                if not learned.learns_width(own):
+                    key, top = Codes.of(own).key, Codes.of(own).ends[1]
+                way, slope, mean = (t[layer]["x"][key] for t in (directions, pulls, state.mu))
+                haste = jnp.clip(jnp.exp(-own[key]) / top, 1, _MOST_HASTE)
+                steady = (way < -0.5) & (slope < mean / 2)
+                directions[layer]["x"][key] = jnp.where(steady, haste * way, way)
+        return directions, state
+
+    return optax.chain(
+        optax.GradientTransformation(adam.init, update),
+        optax.scale_by_learning_rate(optax.cosine_decay_schedule(_RATE, steps)),
+    )
+
+
+def _by_form(for_width: Any, for_step: Any, *trees: Quantizers) -> Quantizers:
+    def one(path: Any, *leaves: jax.Array) -> jax.Array:
+        if path[-1].key == "bits":
+            return for_width(*leaves)
+        return for_step(*leaves) if path[-1].key.startswith("step") else leaves[-1]
+
+    return jax.tree.map_with_path(one, *trees)
+
+
+def values(stored: Quantizers) -> Quantizers:
+    """Returns the widths, steps and other scalars that the parameters' leaves hold."""
+    return _by_form(learned_width.read, learned_root.read, stored)
+
+
+def slopes(stored: Quantizers, gradients: Quantizers) -> Quantizers:
+    """Returns the gradients for `values(stored)`, given those for the leaves."""
+    return _by_form(learned_width.slope, learned_root.slope, stored, gradients)
+
+
+def updates(stored: Quantizers, new: Quantizers, midway: jax.Array) -> Quantizers:
+    """Returns what to add to the leaves, so that they hold `new` and whether pruning is midway."""
+    leaves = _by_form(
+        lambda _, bits: learned_width.leaf_for(bits, midway),
+        lambda leaf, step: learned_root.leaf_for(step, like=leaf),
+        stored,
+        new,
+    )
+    return jax.tree.map(jnp.subtract, leaves, stored)
 
 
 def _by_kind(for_free: Any, for_positive: Any, *trees: Quantizers) -> Quantizers:
@@ -35,7 +97,7 @@ def descend(
 ) -> tuple[optax.OptState, Quantizers]:
     """Returns the optimizer's state and the scalars after one step."""
     # A guard against bad gradients that is inside the weights' optimizer does not cover these.
-    slopes = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0), gradients)
-    slopes = _by_kind(lambda g, _: g, jnp.multiply, slopes, quantizers)
-    steps, state = optimizer.update(slopes, state, _free(quantizers), **extra)
+    pulls = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0), gradients)
+    pulls = _by_kind(lambda g, _: g, jnp.multiply, pulls, quantizers)
+    steps, state = optimizer.update(pulls, state, _free(quantizers), **extra)
     return state, _by_kind(jnp.add, lambda x, s: x * jnp.exp(jnp.clip(s, -1, 1)), quantizers, steps)

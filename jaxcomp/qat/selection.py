@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxcomp.graph.groups import Groups, family_numbers, full_widths, widths_without
 from jaxcomp.graph.model import Quantizers
+from jaxcomp.graph.placement import on_host
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.meter import Meter
 from jaxcomp.qat.widths import Slots
@@ -73,6 +74,44 @@ class Selector:
             f"{self.unit}={self._share} cannot be reached. It is a share, and with these settings "
             f"the model allows {allowed}.\n{self._groups}"
         )
+
+    def excess(
+        self, gone: np.ndarray, quantizers: Quantizers, slots: Slots | None, bits: Any
+    ) -> str | None:
+        """Says how a choice of groups and widths is over the budget, if it is."""
+        asked = f"{self.unit}={self._share}"
+        if self.unit == "sparsity":
+            short = gone.sum() < self._count
+            return (
+                f"{gone.sum()} groups are zero, and {asked} takes {self._count}" if short else None
+            )
+        (size,) = self._sizes(gone, np.zeros((1, 1)), quantizers, slots, bits)
+        over = size > self._limit * (1 + _ROUNDING)
+        return f"they leave {size:.3g} of the model, which is over {asked}" if over else None
+
+    def is_near(
+        self, gone: np.ndarray, quantizers: Quantizers, slots: Slots | None, bits: Any
+    ) -> bool:
+        """Whether the budget has no room for one more block of some family, or for one more bit."""
+        runs = np.array(self._blocks.runs)
+        if self.unit == "sparsity":
+            return gone.sum() - (runs * [*self._groups._depths, 1]).max() < self._count
+        if slots and self.counts_bits:
+            bits = bits + 1
+        sizes = self._sizes(gone, np.diag(runs), quantizers, slots, bits)
+        return sizes.max() > _SLACK * self._limit
+
+    def _sizes(
+        self, gone: Any, back: np.ndarray, quantizers: Quantizers, slots: Slots | None, bits: Any
+    ) -> np.ndarray:
+        """Returns the cost for each row of `back`, which gives groups back to families."""
+
+        def size(back: jax.Array) -> jax.Array:
+            widths = widths_without(self._groups, jnp.asarray(gone)) + back
+            meter = Meter(self.unit, self._groups, quantizers, slots)
+            return meter(jnp.minimum(widths, full_widths(self._groups)), bits)
+
+        return on_host(jax.jit(jax.vmap(size))(back.astype(np.float32)))
 
     def savings(
         self, pruned: jax.Array, quantizers: Quantizers, slots: Slots | None, bits: Any

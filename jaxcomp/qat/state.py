@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from jaxcomp.graph.placement import on_host
+from jaxcomp.graph.runs import Choice
 from jaxcomp.qat.schedule import STAGES
 
 
@@ -53,6 +55,12 @@ class GetaState(NamedTuple):
     rounding_loss: jax.Array | None
     start_bits: jax.Array | None
     compression: Progress
+
+    def _choice(self) -> Choice:
+        log = jax.tree.map(on_host, progress(self))
+        pruned, count = map(on_host, jax.tree.leaves((self.pruned, self.count)))
+        widths = jax.tree.map(int, {"w": log.weight_bits, "x": log.activation_bits})
+        return Choice(pruned, widths, int(count), log.stage_name == STAGES[-1])
 
 
 def progress(opt_state: Any) -> Progress:

@@ -18,14 +18,14 @@ from jaxcomp.graph.groups import (
     spread,
     widths_without,
 )
-from jaxcomp.graph.model import Quantizers, has_quantizers, read_quantizers
+from jaxcomp.graph.model import Quantizers, has_quantizers, in_role, read_quantizers
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.numerics import learned, learned_bits
+from jaxcomp.numerics import learned, learned_bits, learned_width
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
-from jaxcomp.qat import fisher, published, scalars
+from jaxcomp.qat import fisher, published, scalars, support
+from jaxcomp.qat.budget import Budget
 from jaxcomp.qat.meter import Meter
 from jaxcomp.qat.schedule import Moment, Schedule
-from jaxcomp.qat.selection import Selector
 from jaxcomp.qat.state import GetaState, Progress
 from jaxcomp.qat.widths import Slots
 
@@ -35,45 +35,55 @@ Leaves = Mapping[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Engine:
-    """The settings of a run. With no `ranges`, widths stay as they are."""
+    """The settings of a run. If its budget has no `ranges`, widths stay as they are."""
 
     inner: optax.GradientTransformationExtraArgs
     quantizer_optimizer: optax.GradientTransformationExtraArgs
     groups: Groups
     schedule: Schedule
-    selector: Selector
+    budget: Budget
     published: bool
-    ranges: dict[str, tuple[int, int]] | None
-    mean_bits: float | None
 
     def init(self, params: PyTree) -> GetaState:
         weights, quantizers = self._split(params)
-        slots = self._slots(quantizers)
-        if slots and self.mean_bits is not None and self.mean_bits < slots.low.max():
+        slots = self.budget.slots(quantizers)
+        selector, mean_bits = self.budget.selector, self.budget.mean_bits
+        if slots and mean_bits is not None and mean_bits < slots.low.max():
             raise ValueError(
-                f"mean_bits={self.mean_bits} is under the lowest width, {slots.low.max():.0f}."
+                f"mean_bits={mean_bits} is under the lowest width, {slots.low.max():.0f}."
             )
-        if self.selector.counts_bits:
+        if selector.counts_bits:
             held = self._held(slots, quantizers)
             if held and isinstance(held.low, jax.core.Tracer):
                 raise ValueError(
-                    f"To check {self.selector.unit}=, prune reads the widths of LearnedBits, which "
+                    f"To check {selector.unit}=, prune reads the widths of LearnedBits, which "
                     "it cannot under jit or eval_shape. Use geta with bits= set to that width."
                 )
-            self.selector.check(quantizers, held)
+            selector.check(quantizers, held)
         # One program, where each small operation would otherwise be compiled on its own.
         state = jax.jit(self._initial_state)(quantizers)
-        return state._replace(inner_state=self.inner.init(weights))
+        state = state._replace(inner_state=self.inner.init(weights))
+        if self._is_nested(params):
+            support.check_state("inner", state.inner_state)
+            support.check_state("quantizer_optimizer", state.quantizer_state)
+        self._announce()
+        return state
+
+    def _announce(self) -> None:
+        if self.budget not in self.groups._budgets:
+            self.groups._budgets.append(self.budget)
 
     def _held(self, slots: Slots | None, quantizers: Quantizers) -> Slots | None:
         """Returns the slots with the widths that they may end with. `prune` holds them still."""
-        if self.ranges or not slots:
+        if self.budget.ranges or not slots:
             return slots
-        bits: Any = learned_bits.width(slots.bits(quantizers), slots.signed).astype(jnp.float32)
+        bits: Any = learned_bits.width(learned_width.read(slots.bits(quantizers)), slots.signed)
+        bits = bits.astype(jnp.float32)
         return slots._replace(low=bits, high=bits)
 
-    def _initial_state(self, quantizers: Quantizers) -> GetaState:
-        slots, size = self._slots(quantizers), len(self.groups) + 1
+    def _initial_state(self, stored: Quantizers) -> GetaState:
+        quantizers = scalars.values(stored)
+        slots, size = self.budget.slots(quantizers), len(self.groups) + 1
         bits = slots.bits(quantizers) if slots else None
         return GetaState(
             geta_version=jnp.array(STATE_VERSION, jnp.int32),
@@ -97,18 +107,21 @@ class Engine:
     ) -> tuple[PyTree, GetaState]:
         if params is None:
             raise ValueError("geta and prune need the parameters: tx.update(grads, state, params).")
-        weight_tree, quantizers = self._split(params)
+        weight_tree, stored = self._split(params)
+        self._announce()  # A state that was restored may never have met `init`.
+        quantizers = scalars.values(stored)
         gradient_tree = gradients["model"] if self._is_nested(params) else gradients
-        weights, slots = paths.flatten(weight_tree), self._slots(quantizers)
+        weights, slots = paths.flatten(weight_tree), self.budget.slots(quantizers)
         now = self.schedule.at(state.count)
 
         still = {
             name: jnp.zeros_like(weights[name]) for name in self.groups._state & weights.keys()
         }
         gradient_tree = paths.replace(gradient_tree, still)
-        update_tree, inner_state = self.inner.update(
-            gradient_tree, state.inner_state, weight_tree, **extra
-        )
+        with support.explained("inner"):
+            update_tree, inner_state = self.inner.update(
+                gradient_tree, state.inner_state, weight_tree, **extra
+            )
         updates = paths.flatten(update_tree) | still
         slopes = paths.flatten(gradient_tree)
         state, bits = self._select(state, now, weights, slopes, updates, quantizers)
@@ -116,23 +129,26 @@ class Engine:
 
         new: Quantizers = {}
         if quantizers:
-            pulls = read_quantizers(gradients["quant"])
-            quantizer_state, new = scalars.descend(
-                self.quantizer_optimizer, state.quantizer_state, quantizers, pulls, extra
-            )
+            pulls = scalars.slopes(stored, read_quantizers(gradients["quant"]))
+            with support.explained("quantizer_optimizer"):
+                quantizer_state, new = scalars.descend(
+                    self.quantizer_optimizer, state.quantizer_state, quantizers, pulls, extra
+                )
             state = state._replace(quantizer_state=quantizer_state)
         if slots:
             loss = fisher.rounding_loss(slots, slots.bits(quantizers), slots.bits(pulls))
             state = state._replace(rounding_loss=self._average(state.rounding_loss, loss))
-            if self.ranges and self.published:
+            if self.budget.ranges and self.published:
                 bits, updates, keep = self._published(
                     state, now, slots, quantizers, new, weights, updates, keep
                 )
             new = _with_bits(new, slots, bits)
-        quantizer_updates = paths.flatten(jax.tree.map(jnp.subtract, new, quantizers))
 
         pruned = state.pruned | (state.fading & now.closes)
         updates |= self._fade(weights, updates, jnp.where(pruned, 0.0, keep))
+        for name, own in in_role(new, "w").items():
+            new[name]["w"] = learned.following(weights[name] + updates[name], own)
+        changes = scalars.updates(stored, new, ~now.settled)
         state = state._replace(
             count=optax.safe_increment(state.count),
             inner_state=inner_state,
@@ -143,7 +159,7 @@ class Engine:
         if not self._is_nested(params):
             return paths.replace(gradients, updates), state
         named = {f"model/{name}".rstrip("/"): update for name, update in updates.items()}
-        named |= {f"quant/{name}": update for name, update in quantizer_updates.items()}
+        named |= {f"quant/{name}": update for name, update in paths.flatten(changes).items()}
         return paths.replace(gradients, named), state
 
     def _is_nested(self, params: PyTree) -> bool:
@@ -157,17 +173,13 @@ class Engine:
             raise ValueError("A packed model cannot be trained. Train first, and then pack.")
         check_leaves(self.groups, leaves, self.groups._zeroed)
         check_offsets(self.groups, quantizers)
-        if self.ranges and not quantizers:
+        if self.budget.ranges and not quantizers:
             raise ValueError(
                 "geta needs the params that fake_quantize returned. To only prune, use prune."
             )
-        if self.ranges and not self._slots(quantizers):
+        if self.budget.ranges and not self.budget.slots(quantizers):
             raise ValueError("LSQ's widths are fixed. Use prune with it, or LearnedBits with geta.")
         return weights, quantizers
-
-    def _slots(self, quantizers: Quantizers) -> Slots | None:
-        ranges = self.ranges or dict.fromkeys("wx", (MIN_BITS, MAX_BITS))
-        return Slots.of(quantizers, self.groups, ranges)
 
     def _average(self, old: Any, new: jax.Array) -> jax.Array:
         """A moving average that remembers about one pruning period."""
@@ -184,13 +196,16 @@ class Engine:
         quantizers: Quantizers,
     ) -> tuple[GetaState, Any]:
         """Chooses the groups to fade, and the default rule's widths, if a period opens now."""
-        groups, selector, loss = self.groups, self.selector, state.group_loss
-        slots = self._held(self._slots(quantizers), quantizers)
+        groups, selector, loss = self.groups, self.budget.selector, state.group_loss
+        slots = self._held(self.budget.slots(quantizers), quantizers)
         bits: Any = slots.bits(quantizers) if slots else None
-        allocates = bool(self.ranges and not self.published)
+        allocates = bool(self.budget.ranges and not self.published)
         if not self.published:
             loss = self._average(loss, fisher.group_loss(groups, weights, gradients))
         if slots and allocates:
+            # The state has them even if a wrapper, such as schedule_free, dilutes the updates.
+            log = {"w": state.compression.weight_bits, "x": state.compression.activation_bits}
+            bits = jnp.stack([log[role][layer] for layer, role in slots.keys]).astype(jnp.float32)
             bits = jnp.where(now.stage == 1, slots.ceiling(state.start_bits, now.projected), bits)
 
         def choose() -> tuple[jax.Array, Any]:
@@ -210,7 +225,7 @@ class Engine:
             if slots and allocates and not selector.counts_bits:
                 macs = groups._costs.macs(widths_without(groups, state.pruned | fading))
                 done = (now.period + 1) / self.schedule.periods
-                chosen = fisher.allocate_bits(slots, rounding, macs, self.mean_bits, done)
+                chosen = fisher.allocate_bits(slots, rounding, macs, self.budget.mean_bits, done)
             return fading, chosen if allocates else bits
 
         fading, bits = jax.lax.cond(now.opens, choose, lambda: (state.fading, bits))
@@ -267,7 +282,7 @@ class Engine:
             for role, own in roles.items():
                 if not learned.learns_width(own):
                     widths[role][layer] = jnp.int32(learned.width(own, True))
-        if slots := self._slots(quantizers):
+        if slots := self.budget.slots(quantizers):
             whole = learned_bits.width(slots.bits(quantizers), slots.signed)
             for (layer, role), bits in zip(slots.keys, whole, strict=True):
                 widths[role][layer] = bits

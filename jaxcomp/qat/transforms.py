@@ -6,7 +6,9 @@ from typing import Any, Literal
 import optax
 
 from jaxcomp.graph.groups import Groups
+from jaxcomp.qat import scalars
 from jaxcomp.qat.blocks import Blocks
+from jaxcomp.qat.budget import Budget
 from jaxcomp.qat.schedule import Schedule
 from jaxcomp.qat.selection import Selector
 from jaxcomp.qat.step import Engine
@@ -44,7 +46,8 @@ def geta(
     it. All arguments are static, so put `inject_hyperparams` around `inner`.
 
     Args:
-      inner: the optimizer, learning rate included. It sees the model's own tree, `params["model"]`.
+      inner: the optimizer, learning rate included. It sees the model's own tree, `params["model"]`,
+        so it cannot search along a line, as `lbfgs` does by default.
       groups: from `find_groups`.
       steps: the length of the run, in updates applied. Later steps go on cooling down.
       sparsity: the share of groups to zero, rounded down to whole groups. The default is 0.5.
@@ -66,7 +69,8 @@ def geta(
       pruning_steps: by default three tenths of `steps`.
       pruning_periods: the number of rounds of pruning, by default 10.
       quantizer_optimizer: trains widths, and the logarithms of ranges and exponents. The default is
-        Adam, at a rate that falls from 0.01 to 0 over `steps`.
+        Adam, at a rate that falls from 0.01 to 0 over `steps`. Under it, an input's range that is
+        far too small grows faster.
 
     Returns:
       A transform for the params that `fake_quantize` returned. `update` needs `params`.
@@ -150,15 +154,15 @@ def _transform(
     if rule not in ("fisher", "published"):
         raise ValueError(f'rule must be "fisher" or "published", not {rule!r}.')
     if quantizer_optimizer is None:
-        quantizer_optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, schedule.steps))
+        quantizer_optimizer = scalars.default_optimizer(schedule.steps)
+    selector = Selector(groups, schedule.periods, budget[0], Blocks(groups, *budget[1:]))
+    averages = bool(ranges) and rule == "fisher" and not selector.counts_bits
     engine = Engine(
         inner=optax.with_extra_args_support(inner),
         quantizer_optimizer=optax.with_extra_args_support(quantizer_optimizer),
         groups=groups,
         schedule=schedule,
-        selector=Selector(groups, schedule.periods, budget[0], Blocks(groups, *budget[1:])),
+        budget=Budget(groups, selector, int(schedule.pruning[-1]), ranges, mean_bits, averages),
         published=rule == "published",
-        ranges=ranges,
-        mean_bits=mean_bits,
     )
     return optax.GradientTransformationExtraArgs(engine.init, engine.update)

@@ -97,8 +97,9 @@ def test_misuse_is_named():
 
     params = mlp_params(4, 6, 3)
     groups = jaxcomp.find_groups(apply, params, X)
-    with pytest.warns(UserWarning, match="removed nothing"):
+    with pytest.raises(ValueError, match="No group is zero"):
         jaxcomp.shrink(apply, params, groups)
+    assert_close(jaxcomp.shrink(apply, params, groups, unfinished=True)[1], params, 0)
     with pytest.raises(ValueError, match="Call find_groups again"):
         jaxcomp.shrink(apply, mlp_params(4, 5, 3), groups)
     small, small_params = jaxcomp.shrink(apply, zero_groups(params, groups)[0], groups)

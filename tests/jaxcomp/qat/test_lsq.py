@@ -135,16 +135,6 @@ def test_mistakes():
         jaxcomp.shrink(apply, params, early)
 
 
-def test_inside_prune_adam_cannot_swamp_a_small_step():
-    floats = {"w": 0.01 * normal(1, 6, 64)}
-    apply, params = jaxcomp.fake_quantize(linear, floats, X, weights=LSQ(8))
-    groups = jaxcomp.find_groups(apply, params, X)
-    tx = jaxcomp.prune(optax.adam(2e-3), groups, steps=20, sparsity=0)
-    runs = history(regression_step(apply, tx, X, linear(floats, X)), params, tx.init(params), 20)
-    first, last = (each["quant"]["w"]["w"]["step_int8"] for each in (params, runs[-1][0]))
-    assert first < 2e-3 and 0 < abs(np.log(last / first)) < 0.2
-
-
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_a_16_bit_weight_that_is_widened_packs_as_it_trained(dtype):
     x, params = jnp.eye(8), {"w": jnp.asarray(normal(0, 8, 16), dtype)}

@@ -9,7 +9,7 @@ import pytest
 
 import jaxcomp
 from jaxcomp.graph import paths
-from jaxcomp.qat import fisher, published
+from jaxcomp.qat import fisher, published, scalars
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.selection import Selector
 from jaxcomp.qat.widths import Slots
@@ -75,7 +75,8 @@ def test_the_gradient_for_bits_measures_the_slope_along_the_rounding_error():
     apply, params = jaxcomp.fake_quantize(
         lambda w, x: x @ w, w, eye, weights=jaxcomp.LearnedBits(4)
     )
-    gradient = jax.grad(lambda p: (apply(p, eye) * slope).sum())(params)["quant"][""]["w"]["bits"]
+    gradient = jax.grad(lambda p: (apply(p, eye) * slope).sum())(params)["quant"]
+    gradient = scalars.slopes(params["quant"], gradient)[""]["w"]["bits"]
     slots = Slots([], np.arange(1), np.ones(1, bool), np.float32([2]), np.float32([8]))
     expected = (7 * np.log(2) * ((apply(params, eye) - w) * slope).sum()) ** 2
     assert_close(

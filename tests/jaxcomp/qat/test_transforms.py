@@ -75,6 +75,92 @@ def test_widths_fall_into_their_ranges_and_then_freeze(rule):
     assert_close(jax.jit(small[0])(small[1], X), jax.jit(apply)(params, X))
 
 
+def costs(apply, params):
+    summary = jaxcomp.summary(apply, params, X)
+    return [(row.width, row.weight_bits, row.activation_bits) for row in summary.layers]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_shrink_refuses_a_run_that_stopped_early(rule):
+    apply, groups, _, _, steps = run(rule)
+    for stop, reason in ((2, "has 1[67] bits, not"), (20, "groups are zero, and sparsity=0.55")):
+        params, state, _ = steps[stop - 1]
+        with pytest.raises(ValueError, match=f"{reason}.*MultiSteps"):
+            jaxcomp.shrink(apply, params, groups)
+        with pytest.raises(ValueError, match=f"applied {stop} updates, and needs 24"):
+            jaxcomp.shrink(apply, params, groups, opt_state=state)
+    with pytest.raises(ValueError, match="before the end of pruning"):
+        jaxcomp.shrink(apply, params, jaxcomp.find_groups(apply, params, X))
+    if rule == "fisher":
+        small = jaxcomp.shrink(apply, params, groups, unfinished=True)
+        assert sum(width for width, *_ in costs(*small)[:2]) == 20 - 7
+
+
+def test_an_average_is_cut_as_the_run_chose():
+    apply, groups, _, _, steps = run("fisher")
+    params, state, _ = steps[-1]
+    average = jax.tree.map(lambda *all: np.mean(all, 0), *(params for params, _, _ in steps))
+    with pytest.raises(ValueError, match="opt_state="):
+        jaxcomp.shrink(apply, average, groups)
+    # As in another process, these groups know of no run.
+    fresh = jaxcomp.find_groups(apply, params, X)
+    small = jaxcomp.shrink(apply, average, fresh, opt_state=state)
+    kept, log = params["model"]["fc1"]["b"] != 0, jaxcomp.progress(state)
+    assert_close(small[1]["model"]["fc1"]["b"], average["model"]["fc1"]["b"][kept], 0)
+    widths = [12, 8, 2] - np.array([*dead_channels(params["model"]), 0])
+    bits = log.weight_bits.values(), log.activation_bits.values()
+    assert costs(*small) == list(zip(widths, *bits, strict=True))
+
+    # A long average has forgotten the first groups to go, but not quite the last.
+    faded = jax.tree.map(lambda last, early: last + 1e-20 * early, params, steps[20][0])
+    assert costs(*jaxcomp.shrink(apply, faded, groups)) == costs(*small)
+    with pytest.raises(ValueError, match="4 groups are almost zero"):
+        jaxcomp.shrink(apply, faded, fresh)
+    with pytest.raises(ValueError, match="holds 2"):
+        jaxcomp.shrink(apply, average, groups, opt_state=(state, state))
+    with pytest.raises(ValueError, match="run on 20 groups"):
+        others = jaxcomp.find_groups(apply, params, X, exclude="fc1")
+        jaxcomp.shrink(apply, average, others, opt_state=state)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_schedule_free(inside):
+    apply, params = jaxcomp.fake_quantize(mlp, mlp_params(4, 16, 2), X)
+    groups = jaxcomp.find_groups(apply, params, X)
+    geta = functools.partial(jaxcomp.geta, groups=groups, steps=200, macs=0.51, bits=6)
+    free, adam = (
+        functools.partial(optax.contrib.schedule_free, learning_rate=0.03),
+        optax.adam(0.03, 0),
+    )
+    tx = geta(free(adam)) if inside else free(geta(adam))
+    steps = history(regression_step(apply, tx, X, Y), params, tx.init(params), 200)
+    params, state, _ = steps[-1]
+    evaluated = optax.contrib.schedule_free_eval_params
+    if inside:
+        params = params | {"model": evaluated(state.inner_state, params["model"])}
+    else:
+        params = evaluated(state, params)
+    small, small_params = jaxcomp.shrink(apply, params, groups, opt_state=state)
+    assert costs(small, small_params) == [(8, 6, 32), (2, 6, 32)]
+    loss = np.mean((jax.jit(small)(small_params, X) - Y) ** 2)
+    assert loss < 1.1 * steps[-1][2] < 0.15 * steps[0][2]
+
+
+@pytest.mark.parametrize("unit", ["sparsity", "macs"])
+def test_runs_on_the_same_groups_each_have_their_budget(unit):
+    params = mlp_params(4, 20, 2)
+    groups, runs = jaxcomp.find_groups(mlp, params, X), []
+    for gone, periods in ((4, 1), (16, 2)):
+        share = {unit: gone / 20 if unit == "sparsity" else 1.01 - gone / 20}
+        tx = jaxcomp.prune(optax.sgd(0), groups, steps=periods, pruning_steps=periods, **share)
+        runs.append(history(regression_step(mlp, tx, X, Y), params, tx.init(params), periods))
+    loose, tight = runs
+    assert jaxcomp.shrink(mlp, loose[-1][0], groups)[1]["fc1"]["b"].shape == (16,)
+    assert jaxcomp.shrink(mlp, tight[-1][0], groups)[1]["fc1"]["b"].shape == (4,)
+    with pytest.raises(ValueError, match=f"not where the run was to end.*{unit}="):
+        jaxcomp.shrink(mlp, tight[0][0], groups)
+
+
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("saved", [1, 6, 16, 30])
 def test_a_run_resumes_bit_for_bit(tmp_path, rule, saved):
@@ -202,11 +288,17 @@ def test_sharded_weights_train_shrink_and_pack_on_explicit_axes():
         specs = {"fc1": {"w": jax.P(None, "model")}, "fc2": {"w": jax.P("model", None)}}
         apply, params = jaxcomp.fake_quantize(apply, jax.device_put(params, specs), X)
         groups = jaxcomp.find_groups(apply, params, X)
-        tx = jaxcomp.geta(optax.sgd(0.01), groups, steps=2, sparsity=0.4)
+        tx = jaxcomp.geta(optax.sgd(0.01), groups, steps=2, sparsity=0.4, bits=4)
         params = history(regression_step(apply, tx, X, Y), params, tx.init(params), 2)[-1][0]
         assert params["model"]["fc1"]["w"].sharding.spec == specs["fc1"]["w"]
-        assert jaxcomp.pack(apply, params)[1]["model"]["fc1"]["w"].shape == (4, 8)
-        small, small_params = jaxcomp.pack(*jaxcomp.shrink(apply, params, groups))
+        packed = jaxcomp.pack(apply, params)[1]["model"]["fc1"]["w"]
+        assert packed.shape == (4, 8) and packed.words.sharding.spec == jax.P("model")
+        small, narrow = jaxcomp.shrink(apply, params, groups)
+        # Five channels do not divide among four devices, but four inputs do.
+        assert narrow["model"]["fc1"]["w"].sharding.spec == jax.P("model", None)
+        gradients = jax.jit(jax.grad(lambda p: small(p, X).sum()))(narrow)
+        assert gradients["model"]["fc1"]["w"].sharding.spec == jax.P("model", None)
+        small, small_params = jaxcomp.pack(small, narrow)
         assert small_params["model"]["fc1"]["w"].shape == (4, 5)
         assert_close(jax.jit(small)(small_params, X), jax.jit(apply)(params, X))
 
@@ -263,5 +355,13 @@ def test_misuse_is_named():
     with pytest.raises(ValueError, match="state takes True and False"):
         jaxcomp.find_groups(mlp, params, X, state="fc1")
     _, params = jaxcomp.fake_quantize(mlp, params, X)
+    for search in (optax.lbfgs(), optax.scale_by_backtracking_linesearch(3)):
+        with pytest.raises(ValueError, match="inner optimizer has a line search"):
+            jaxcomp.geta(search, groups, steps=9).init(params)
+    tx = jaxcomp.geta(optax.lookahead(optax.sgd(0.1), 2, 0.5), groups, steps=9)
+    with pytest.raises(ValueError, match="sees only the model's own parameters"):
+        jax.eval_shape(lambda p: tx.update(p, tx.init(p), p), params)
+    tx = jaxcomp.geta(optax.lbfgs(0.1, linesearch=None), groups, steps=9)
+    jax.eval_shape(lambda p: tx.update(p, tx.init(p), p), params)
     with pytest.warns(UserWarning, match="activation_bits has no effect"):
         jaxcomp.geta(optax.sgd(0.1), groups, steps=20, activation_bits=8).init(params)
