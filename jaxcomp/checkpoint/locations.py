@@ -16,7 +16,7 @@ def locate(location: Location, verb: str, schemes: Collection[str]) -> epath.Pat
     """Returns an absolute path, or a URL with one of the schemes that the verb can reach."""
     text = os.fspath(location)
     if not (url := _URL.match(text)):
-        local = os.path.abspath(os.path.expanduser(text))
+        local = os.path.realpath(os.path.expanduser(text))
         # epath reads a local folder such as /s3 or /hf as a bucket, unless it has a second slash.
         return epath.Path(local if str(epath.Path(local)) == local else os.sep + local)
     if url["collapsed"]:

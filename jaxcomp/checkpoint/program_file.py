@@ -1,6 +1,8 @@
 """The file that `export` writes: a serialized program, and then any weights as an .npz archive."""
 
 import contextlib
+import os
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -21,6 +23,8 @@ def write(path: epath.Path, program: bytearray, weights: Sequence[np.ndarray]) -
                 np.savez(file, *weights)
         if not _is_whole(draft, program, bool(weights)):
             raise OSError(f"{path} was not written: its disk gives back other bytes than it took.")
+        if os.path.isfile(path):  # It keeps its permissions, which a bucket has none of.
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         with contextlib.suppress(OSError):

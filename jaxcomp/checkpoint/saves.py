@@ -121,8 +121,8 @@ def finish(save: epath.Path) -> None:
     own = [each.name for each in earlier if _written_as(each) == each.name and _is_save(each)]
     for name in hosts.as_on_first(own):
         other = save.parent / name
-        files, listing = _receipt(other)["files"], _listing(other)
-        unchanged = _checksums(other, listing) == files
+        files, listing = hosts.as_on_first(_receipt(other)["files"]), _listing(other)
+        unchanged = files.keys() == {*listing} and _checksums(other, listing) == files
         if first and unchanged:
             _marker(other).write_bytes(_MARK)
         elif first:
@@ -151,11 +151,12 @@ def check(save: epath.Path) -> None:
 
 
 def _listing(save: epath.Path) -> list[str]:
+    """Names all in a save but its folders, its receipt, and what file browsers leave."""
     walked = list(save.walk())
     names = (
         (root / name).relative_to(walked[0][0]).as_posix()
-        for root, _, files in walked
-        for name in files
+        for root, folders, files in walked
+        for name in [*files, *(each for each in folders if os.path.islink(root / each))]
         if name and name != RECEIPT and not _LITTER.fullmatch(name)
     )
     return hosts.as_on_first(sorted(names))

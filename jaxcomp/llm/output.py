@@ -139,9 +139,10 @@ class Draft:
     def amend(self, report: dict[str, Any], out: Path) -> dict[str, Any]:
         """Brings the small files of the result in `out` up to date, and returns its report."""
         present = {n: digest for n, digest in report["sha256"].items() if (out / n).exists()}
-        if self._copied().items() <= present.items():
+        weights = {name: digest for name, digest in present.items() if _COMPUTED.fullmatch(name)}
+        if weights | self._copied() == present:
             return report
-        report = self._seal(report, present)
+        report = self._seal(report, weights)
         self.publish(out)
         return report
 

@@ -45,6 +45,11 @@ class Source:
                 f"{model} has no config.json, so it is not a Hugging Face model."
             )
 
+    @property
+    def is_published(self) -> bool:
+        """Whether it came from the Hub, and so holds only what its authors ship with it."""
+        return self._revision is not None
+
     def fetch(self, names: Iterable[str]) -> None:
         """Brings those of the named files that exist."""
         if missing := [glob.escape(name) for name in names if not (self.folder / name).exists()]:

@@ -214,8 +214,9 @@ def load(
     if _inner(module) is not module:
         raise TypeError("load takes the uncompressed module.")
     saved = store.Saved(directory)
-    module = modes.restored(module, saved.settings.modes)
-    apply, leaves = _pair(modes.evaluating(module))
+    # The check needs the flags that the save was made with, whichever the result has.
+    apply, leaves = _pair(modes.evaluating(modes.with_modes(module, saved.settings.modes)))
+    module = modes.with_modes(module, saved.settings.modes, modes.of(module))
     return _wrap(module, *saved.load(apply.original, leaves, shardings, verify))
 
 

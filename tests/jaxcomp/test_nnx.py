@@ -146,22 +146,24 @@ def test_nnx_updates_state_that_is_passed_in(transform):
 @pytest.mark.parametrize(
     ("saved", "given", "loaded"),
     [
-        ("eval", "train", (True, True, True)),
+        ("eval", "train", (True, True, False)),
         ("train", "train", (False, False, True)),
         ("frozen", "train", (True, False, True)),
+        ("eval", "frozen", (True, True, False)),
         ("train", "eval", (True, True, False)),
     ],
 )
 def test_nnx_loads_in_the_mode_it_was_saved_in(tmp_path, saved, given, loaded):
-    def create(mode, flag):
+    def create(mode, decode):
         module = NnxNet(nnx.Rngs(0))
-        module.flag = flag
+        module.training, module.decode = mode != "eval", decode
         {"eval": module.eval, "train": module.train, "frozen": module.norm.eval}[mode]()
         return module
 
-    jaxcomp.nnx.save(tmp_path, create(saved, True))
-    module = jaxcomp.nnx.load(tmp_path, create(given, False))
-    assert (module.norm.use_running_average, module.drop.deterministic, module.flag) == loaded
+    jaxcomp.nnx.save(tmp_path, create(saved, False))
+    module = jaxcomp.nnx.load(tmp_path, create(given, True))
+    assert (module.norm.use_running_average, module.drop.deterministic, module.training) == loaded
+    assert module.decode
 
 
 class Stack(nnx.Module):

@@ -71,6 +71,24 @@ def test_only_our_own_unchanged_save_is_deleted(tmp_path):
     assert sorted(os.listdir(tmp_path)) == names
 
 
+def test_links_are_followed_as_the_system_does_and_never_deleted(tmp_path):
+    (home := tmp_path / "a").joinpath("b").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(home / "b")
+    jaxcomp.save(f"{tmp_path}/link/..", *model(1))
+    (home / "jaxcomp-0/data").symlink_to(home / "b")
+    with pytest.warns(UserWarning, match="has changed"):
+        jaxcomp.save(home, *model(2))
+    (home / "jaxcomp-1/gone").symlink_to("nowhere")
+    with pytest.warns(UserWarning, match="has changed"):
+        jaxcomp.save(home, *model(3))
+    assert (home / "jaxcomp-0/data").is_symlink() and (home / "jaxcomp-1/gone").is_symlink()
+
+    (home / "file").touch(0o600)
+    (home / "latest").symlink_to("file")
+    jaxcomp.export(home / "latest", *model(1), np.ones((1, 3), np.float32))
+    assert (home / "file").stat().st_size and (home / "file").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_save_that_does_not_read_back_replaces_nothing(tmp_path):
     jaxcomp.save(tmp_path, *model(1))
     before, save = contents(tmp_path), arrays.ocp.save

@@ -100,13 +100,16 @@ def test_an_edit_stops_a_rerun(model, out, capsys, name, options):
 
 def test_companions_are_copied_and_brought_up_to_date(model, out, capsys, no_work):
     wanted = ["modules.json", "tekken.json", "1_Pooling/config.json", "2_Dense/model.safetensors"]
-    wanted += ["modeling_own.py", "docs/[a] b/é.md", "original/params.json", "LICENCE"]
+    wanted += ["modeling_own.py", "[a] é.md", "original/params.json", "LICENCE"]
+    wanted += ["2_Dense/config.json", "SYSTEM_PROMPT.txt"]
     others = [".git/HEAD", ".gitattributes", "pytorch_model.bin", "pytorch_model.bin.index.json"]
     others += ["consolidated.safetensors", "original/consolidated.00.pth", "model.q4.gguf"]
     others += ["checkpoint-5/trainer_state.json", "adapter_config.json", "1_Pooling/.DS_Store"]
+    others += ["hf_token.txt", "id_rsa", "credentials.json", "train.json", "chats.jsonl", "run.log"]
+    others += ["wandb/run/metadata.json", "2024_customers/a.md"]
     put(model, {name: name for name in wanted + others})
     shutil.copy(model / "config.json", model / "checkpoint-5")
-    (model / "docs" / "loop").symlink_to(model)
+    (model / "original" / "loop").symlink_to(model)
     before = contents(out)
     assert quantize(model, out) == 0
     after = contents(out)
@@ -115,7 +118,8 @@ def test_companions_are_copied_and_brought_up_to_date(model, out, capsys, no_wor
 
     put(model, {"modules.json": "new"})
     (out / "tekken.json").unlink()
-    assert quantize(model, out) == 0
+    (model / "modeling_own.py").unlink()
+    assert quantize(model, out) == 0 and not (out / "modeling_own.py").exists()
     assert (out / "modules.json").read_text() == "new" and (out / "tekken.json").exists()
     (out / checksums.REPORT).write_text(json.dumps(tiny_llm.report(out) | {"note": "mine"}))
     assert quantize(model, out) == 1 and "report.json has changed" in capsys.readouterr().err
