@@ -18,6 +18,7 @@ from jaxcomp.checkpoint.skeleton import Slot
 from jaxcomp.graph.model import Compressed, as_compressed
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
+from jaxcomp.numerics import learned
 
 
 def _folder(directory: Location, verb: str) -> epath.Path:
@@ -127,6 +128,10 @@ class Saved:
         pairs = zip(leaves, places, strict=True)
         stored = self._read({slot: place for slot, place in pairs if isinstance(slot, Slot)})
         params = jax.tree.map(lambda x: stored[x] if isinstance(x, Slot) else x, slots)
+        if self._version == 1:
+            weights, plain = model.split(params)
+            held = {k: {r: learned.from_plain(s) for r, s in v.items()} for k, v in plain.items()}
+            params = model.join(weights, held)
         recorded = self.settings.identity
         if verify and recorded and (how := identity.difference(recorded, model, params)):
             raise ValueError(

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcomp.graph import hosts
 from jaxcomp.graph.evaluate import evaluate
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.model import Compressed
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.graph.placement import on_host
 from jaxcomp.graph.trace import Graph, trace, walk
 
 
@@ -52,7 +52,7 @@ def response(model: Compressed, params: PyTree, example: Inputs) -> np.ndarray:
 def as_vector(outputs: PyTree) -> np.ndarray:
     """Joins the finite part of the float outputs. Integers, such as an argmax, may flip on ties."""
     floats = [x for x in jax.tree.leaves(outputs) if jnp.issubdtype(x.dtype, jnp.floating)]
-    joined = np.concatenate([np.zeros(0), *(on_host(x).astype(float).ravel() for x in floats)])
+    joined = np.concatenate([np.zeros(0), *(hosts.whole(x).astype(float).ravel() for x in floats)])
     return np.nan_to_num(joined, posinf=0, neginf=0)
 
 

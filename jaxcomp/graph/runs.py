@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcomp.graph import hosts
 from jaxcomp.graph.model import Quantizers
-from jaxcomp.graph.placement import on_host
 from jaxcomp.numerics import learned_width
 
 # Shares of a family's largest group. A moving average takes pruned groups under both, in time.
@@ -101,7 +101,7 @@ def finished_choice(
 
 def _check_not_midway(quantizers: Quantizers) -> None:
     widths = [s["bits"] for roles in quantizers.values() for s in roles.values() if "bits" in s]
-    if widths and on_host(_any_midway(widths)):
+    if widths and hosts.whole(_any_midway(widths)):
         raise ValueError(f"These weights are from before the end of pruning. {_CURE}")
 
 

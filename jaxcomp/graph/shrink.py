@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph import paths, probe, runs
+from jaxcomp.graph import hosts, paths, probe, runs
 from jaxcomp.graph.groups import (
     Groups,
     check_leaves,
@@ -20,7 +20,7 @@ from jaxcomp.graph.groups import (
 )
 from jaxcomp.graph.model import Compressed, Quantizers, as_compressed, in_role
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.graph.placement import on_host, sharding_like
+from jaxcomp.graph.placement import sharding_like
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned
 from pallas_kernels.sharding import replicated
@@ -149,7 +149,7 @@ def _sizes(groups: Groups, leaves: Mapping[str, Any]) -> np.ndarray:
         finite = jnp.array([jnp.isfinite(leaves[name]).all() for name in groups._zeroed])
         return sum_by_group(groups, jax.tree.map(jnp.abs, leaves)), finite
 
-    size, finite = map(on_host, inspect({name: leaves[name] for name in groups._zeroed}))
+    size, finite = map(hosts.whole, inspect({name: leaves[name] for name in groups._zeroed}))
     if broken := [name for name, fine in zip(groups._zeroed, finite, strict=True) if not fine]:
         raise ValueError(f"{broken[0]} holds a NaN or an infinity, so training has diverged.")
     return size

@@ -32,7 +32,7 @@ def _hold(leaf: jax.Array, bits: Any) -> jax.Array:
 
 
 def from_plain(scalars: Scalars) -> dict[str, jax.Array]:
-    """Converts scalars whose leaves are the width and the step, as version 0.2.0 stored them."""
+    """Converts scalars whose leaves are the width and the step, as in a save of version 1."""
     if learns_width(scalars):
         return with_width(scalars, jnp.clip(scalars["bits"], MIN_BITS, MAX_BITS))
     key = learned_step.Codes.of(scalars).key

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcomp.graph import hosts
 from jaxcomp.graph.groups import Groups, widths_without
 from jaxcomp.graph.model import Quantizers
-from jaxcomp.graph.placement import on_host
 from jaxcomp.numerics import learned_bits, learned_width
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
 from jaxcomp.qat.selection import Selector
@@ -42,7 +42,7 @@ class Budget:
             return over
         if slots and self.averages:
             macs = jax.jit(lambda gone: self.groups._costs.macs(widths_without(self.groups, gone)))
-            weights = on_host(macs(gone))[slots.layer]
+            weights = hosts.whole(macs(gone))[slots.layer]
             mean, middle = np.average([bits, (slots.low + slots.high) / 2], 1, weights)
             # Groups that are zero of their own accord shift the weighting a little.
             if mean > 1.01 * (limit := self.mean_bits or middle):
@@ -61,4 +61,4 @@ class Budget:
             bits = learned_width.read(slots.bits(quantizers))
             return learned_bits.width(bits, slots.signed).astype(jnp.float32)
 
-        return slots, on_host(whole(quantizers))
+        return slots, hosts.whole(whole(quantizers))

@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph import paths
+from jaxcomp.graph import hosts, paths
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers import Layer
 from jaxcomp.graph.model import Compressed
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.graph.placement import on_host
 from jaxcomp.numerics import learned_bits, learned_step
 from jaxcomp.numerics.learned_bits import LearnedBits
 from jaxcomp.numerics.learned_step import LSQ
@@ -97,7 +96,7 @@ def _is_known(array: jax.Array) -> bool:
 
 
 def _check(peak: jax.Array, what: str) -> None:
-    if _is_known(peak) and not np.isfinite(on_host(peak)).all():
+    if _is_known(peak) and not np.isfinite(hosts.whole(peak)).all():
         raise ValueError(f"{what} holds a NaN or an infinity.")
 
 

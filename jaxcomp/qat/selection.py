@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcomp.graph import hosts
 from jaxcomp.graph.groups import Groups, family_numbers, full_widths, widths_without
 from jaxcomp.graph.model import Quantizers
-from jaxcomp.graph.placement import on_host
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.meter import Meter
 from jaxcomp.qat.widths import Slots
@@ -111,7 +111,7 @@ class Selector:
             meter = Meter(self.unit, self._groups, quantizers, slots)
             return meter(jnp.minimum(widths, full_widths(self._groups)), bits)
 
-        return on_host(jax.jit(jax.vmap(size))(back.astype(np.float32)))
+        return hosts.whole(jax.jit(jax.vmap(size))(back.astype(np.float32)))
 
     def savings(
         self, pruned: jax.Array, quantizers: Quantizers, slots: Slots | None, bits: Any

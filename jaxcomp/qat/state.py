@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from jaxcomp.graph.placement import on_host
+from jaxcomp.graph import hosts
 from jaxcomp.graph.runs import Choice
 from jaxcomp.qat.schedule import STAGES
 
@@ -57,8 +57,8 @@ class GetaState(NamedTuple):
     compression: Progress
 
     def _choice(self) -> Choice:
-        log = jax.tree.map(on_host, progress(self))
-        pruned, count = map(on_host, jax.tree.leaves((self.pruned, self.count)))
+        log = jax.tree.map(hosts.whole, progress(self))
+        pruned, count = map(hosts.whole, jax.tree.leaves((self.pruned, self.count)))
         widths = jax.tree.map(int, {"w": log.weight_bits, "x": log.activation_bits})
         return Choice(pruned, widths, int(count), log.stage_name == STAGES[-1])
 

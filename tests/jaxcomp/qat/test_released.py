@@ -9,7 +9,7 @@ from tests.jaxcomp.qat import released
 from tests.toys import history
 
 
-# The losses are those of version 0.2.0, on the next step and on the last.
+# The losses are those of version 0.1.0, on the next step and on the last.
 @pytest.mark.parametrize(
     ("name", "first", "last", "bits"),
     [("geta", 0.5700495, 0.3665541, (6, 4)), ("prune", 0.6815099, 0.4707228, (4, 6))],
