@@ -163,40 +163,49 @@ def test_each_input_can_have_its_own_mask():
     assert (target[..., 0] == RIGHT[:, :5]).all() and [ids, *rest] == [None] * 3
 
 
-CAUSAL = np.tri(7, dtype=bool)
+def dense(x):
+    return x @ jnp.ones((x.shape[-1], 2))
 
 
-@pytest.mark.parametrize(
-    ("inputs", "sign"),
-    [
-        ((X, RIGHT), "input 1 is like a mask"),
-        ((X, ~RIGHT[..., None] * np.float32(1)), "like a mask"),
-        ((X, np.where(RIGHT, 0, -np.inf)[:, None, None]), "like a mask"),
-        ((X, (RIGHT[:, None] & CAUSAL)[:, None]), "like a mask"),
-        ((X, LENGTHS > 0), "like a mask"),
-        (({"ids": IDS, "mask": RIGHT * 1},), "0/mask is like a mask"),
-        ((X, LENGTHS.astype(np.int16)), "the lengths of its rows"),
-        ((X, np.full(4, 7, np.int16), LENGTHS), None),
-        ((IDS[:3] * RIGHT[:3],), "end with a run"),
-        ((np.where(RIGHT[:, ::-1], IDS, 99)[:3],), "start with a run"),
-        (((X * RIGHT[..., None])[:3],), "end with a run"),
-        (((X[..., 0] * RIGHT)[:3],), "end with a run"),
-        ((X[:, 0] * RIGHT[:, :1],), "last examples"),
-        ((X[[0, 1, 1, 1], ..., None],), "last examples"),
-        ((IDS, np.ones_like(RIGHT), np.broadcast_to(CAUSAL, (4, 1, 7, 7)), CAUSAL), None),
-        ((X, np.array([0, 1, 0, 1]), jax.random.key(0)), None),
-        ((np.pad(X, [(0, 0), (2, 2), (2, 2)]),), None),
-        ((np.pad(X[:, 0], [(0, 0), (0, 3)]),), None),
-        ((np.maximum(normal(0, 64, 8), 0),), None),
-        ((np.ones_like(IDS),), None),
-    ],
-)
-def test_padding_without_a_mask_is_noticed(inputs, sign):
-    def apply(_, x, *rest):
-        return [np.arange(7) < each[:, None] for each in rest if each.dtype == np.int16]
+def embed(*ids):
+    return dense(sum(jnp.ones((99, 32))[each] for each in ids))
 
-    batch = Inputs(inputs, {})
-    given = [batch], [trace(apply, {}, batch)]
+
+def tokens(x, *unused):
+    return dense(x) if x.ndim > 2 else embed(x)
+
+
+def table(*columns):
+    x = jnp.concat([x.reshape(len(x), -1) for x in columns], axis=1)
+    return dense(x - x.mean(1, keepdims=True))
+
+
+def conv(x):
+    """Channels come first."""
+    window = (3,) * (x.ndim - 2)
+    return jax.lax.conv(x, jnp.ones((2, x.shape[1], *window)), window, "SAME")
+
+
+def image(x):
+    return conv(jnp.moveaxis(x, -1, 1))
+
+
+def signal(x):
+    return conv(x[:, None] * 1.0)
+
+
+def gated(x, real):
+    """The mask also numbers the positions."""
+    return embed(real.cumsum(1)), dense(x) * real[..., None]
+
+
+def cut(x, lengths):
+    return dense(x) * (np.arange(7) < lengths[:, None])[..., None]
+
+
+def assert_sign(model, batches, sign):
+    batches = [Inputs(batch, {}) for batch in batches]
+    given = batches, [trace(lambda _, *inputs: model(*inputs), {}, batch) for batch in batches]
     assert padding.masks_of(True, *given) is None
     if sign is None:
         assert padding.masks_of(None, *given) is None
@@ -205,10 +214,87 @@ def test_padding_without_a_mask_is_noticed(inputs, sign):
             padding.masks_of(None, *given)
 
 
+RNG = np.random.default_rng(0)
+CAUSAL, STEPS = np.tri(7, dtype=bool), np.arange(32)
+SIZES = RNG.integers(10, 30, (16, 1))
+REAL, CENTRED = STEPS < SIZES, abs(STEPS - 16) < SIZES // 2
+TEXT, FRAMES = RNG.integers(1, 99, (16, 32)), RNG.normal(size=(16, 32, 8))
+PADDED = FRAMES * REAL[..., None]
+FLAGGED = FRAMES * ((np.arange(8) < 5) | (RNG.random(FRAMES.shape) < 0.03))
+LABELS = np.sort(RNG.integers(0, 2, 16))
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "sign"),
+    [
+        (gated, (X, RIGHT), "input 1 is like a mask"),
+        (tokens, (X, ~RIGHT[..., None] * np.float32(1)), "like a mask"),
+        (tokens, (X, np.where(RIGHT, 0, -np.inf)[:, None, None]), "like a mask"),
+        (tokens, (X, (RIGHT[:, None] & CAUSAL)[:, None]), "like a mask"),
+        (tokens, (X, LENGTHS > 0), "like a mask"),
+        (lambda x: embed(x["ids"]), ({"ids": IDS, "mask": RIGHT * 1},), "0/mask is like a mask"),
+        (cut, (X, LENGTHS), "the lengths of its rows"),
+        (embed, (IDS[:3] * RIGHT[:3],), "end with a run"),
+        (embed, (np.where(RIGHT[:, ::-1], IDS, 99)[:3],), "start with a run"),
+        (embed, (TEXT * (STEPS % 6 < 5) * REAL,), "end with a run"),
+        (embed, (TEXT * (RNG.random(TEXT.shape) > 0.1) * REAL,), "end with a run"),
+        (embed, (TEXT * CENTRED,), "end with a run"),
+        (dense, ((X * RIGHT[..., None])[:3],), "end with a run"),
+        (dense, (np.eye(20)[TEXT % 20] * REAL[..., None],), "end with a run"),
+        (signal, ((X[..., 0] * RIGHT)[:3],), "end with a run"),
+        (image, (PADDED[..., None],), "end with a run"),
+        (conv, (PADDED.swapaxes(1, 2),), "end with a run"),
+        (lambda x, y: dense(x) + dense(y).sum(1), (FRAMES[:, 0], PADDED), "input 1 end with a run"),
+        (lambda x: dense(x.reshape(-1, 8)), (PADDED,), "end with a run"),
+        (lambda x: dense(x.reshape(16, -1, 64)), (PADDED,), "end with a run"),
+        (lambda x: jax.lax.map(dense, x.swapaxes(0, 1)), (PADDED,), "end with a run"),
+        (lambda x: [dense(x[:, i]) for i in STEPS], (PADDED,), "end with a run"),
+        (dense, (X[:, 0] * RIGHT[:, :1],), "last examples"),
+        (image, (X[[0, 1, 1, 1], ..., None],), "last examples"),
+        (dense, (X[[0, 1, 2, 0, 0, 0], 0],), "last examples"),
+    ],
+)
+def test_padding_without_a_mask_is_noticed(model, inputs, sign):
+    assert_sign(model, [inputs], sign)
+
+
+UNPADDED = {
+    "causal masks": (tokens, IDS, RIGHT | True, np.broadcast_to(CAUSAL, (4, 1, 7, 7)), CAUSAL),
+    "full lengths": (cut, X, np.full(4, 7)),
+    "labels and keys": (tokens, X, np.array([0, 1, 0, 1]), LENGTHS, jax.random.key(0)),
+    "sorted labels": (tokens, FRAMES, LABELS),
+    "labels looked up": (lambda x, y: dense(x[:, 0]) + embed(y), FRAMES, LABELS[::-1]),
+    "labels as features": (table, FRAMES[:, 0], LABELS[::-1]),
+    "token types": (embed, TEXT, ~REAL * 1),
+    "flags of a table": (lambda x, flags: dense(x * flags), FRAMES[..., 0], TEXT % 2),
+    "flags of positions": (lambda *xs: dense(jnp.stack(xs, -1)), FRAMES[..., 0], TEXT % 2),
+    "rare last columns": (table, FLAGGED[:, 0]),
+    "rare last features": (dense, FLAGGED),
+    "as many features as positions": (dense, FLAGGED[:, :8]),
+    "rare last categories": (lambda ids: table(jnp.ones((99, 4))[ids]), TEXT * REAL),
+    "constant columns": (dense, np.pad(X[:, 0], [(0, 0), (0, 3)])),
+    "sorted one-hot": (dense, np.eye(3)[[0, 0, 1, 1, *[2] * 12]]),
+    "shuffled one-hot": (dense, np.eye(4)[TEXT % 4]),
+    "running totals": (signal, RNG.poisson(1, (64, 32)).cumsum(1)),
+    "indented text": (embed, TEXT * ((STEPS + SIZES) % 16 > 5)),
+    "sparse": (dense, FRAMES * (RNG.random(FRAMES.shape) < 0.05)),
+    "sparse and small": (dense, np.eye(4)[:, :2]),
+    "rectified": (dense, np.maximum(normal(0, 64, 8), 0)),
+    "even borders": (dense, np.pad(X, [(0, 0), (2, 2), (2, 2)])),
+    "uneven borders": (image, (PADDED * (STEPS > 1)[:, None])[..., None]),
+    "one dark edge": (image, np.concat([PADDED[:1], FRAMES[1:]])[..., None]),
+    "ones": (embed, np.ones_like(IDS)),
+}
+
+
+@pytest.mark.parametrize("name", UNPADDED)
+def test_unpadded_data_is_accepted(name):
+    model, *inputs = UNPADDED[name]
+    assert_sign(model, [tuple(inputs)], None)
+
+
 def test_blank_rows_at_either_end_are_no_padding():
-    batches = [Inputs((X * real[..., None],), {}) for real in (RIGHT, RIGHT[:, ::-1])]
-    batches = [batch.map(lambda x: x[:3]) for batch in batches]
-    assert padding.masks_of(None, batches, [trace(lambda _, x: x, {}, batches[0])] * 2) is None
+    assert_sign(dense, [((X * real[..., None])[:3],) for real in (RIGHT, RIGHT[:, ::-1])], None)
 
 
 @pytest.mark.parametrize(
