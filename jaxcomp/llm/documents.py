@@ -2,8 +2,11 @@
 
 import bz2
 import contextlib
+import csv
 import gzip
 import io
+import itertools
+import json
 import lzma
 import re
 import zlib
@@ -11,10 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxcomp.llm import layouts
+
 # How many bytes are looked at before a file is read.
 _HEAD = 2**16
 _COMPRESSIONS = {rb"\x1f\x8b": gzip, rb"BZh\d1AY&SY": bz2, rb"\xfd7zXZ\0": lzma}
 _COMPRESSED = ".gz", ".gzip", ".bz2", ".xz"
+# Corpora are named by their language, as Portuguese and Pashto are by these.
+_LANGUAGES = ".pt", ".ps"
+# A first line of names, with one of these among them, is a table's header.
+_COLUMNS = layouts.COLUMNS | {"id", "label", "title", "body", "content"}
+_COLUMNS |= {"prompt", "question", "review", "sentence"}
+_NAME = re.compile(r"[\w.:-]+( [\w.:-]+){0,2}")
 
 
 class Kind(NamedTuple):
@@ -31,9 +42,11 @@ class Kind(NamedTuple):
 
 
 _SPACE = rb"(?:\xef\xbb\xbf)?\s*"
-_MARKUP = rb"(?is)" + _SPACE + rb"(?><\?xml\b.*?>\s*)?(?><!--.*?-->\s*)*"
+# What may come before a page of HTML, but before Markdown too.
+_PROLOGUE = rb"<\?xml\b.*?>|<!--.*?-->|<(?:meta|link)\b.*?>|<(title|style|script)\b.*?</\1>"
 _STRING = rb'"(?:[^"\\\n]|\\.)*+'
 _AS_TEXT = "Save its text as .txt."
+_WITHOUT_MARKUP = "Save its text, without the tags, as .txt."
 _AS_TABLE = "Save it as CSV, JSON Lines or Parquet."
 _UNPACK = "Unpack it first."
 
@@ -52,10 +65,10 @@ _KINDS = (
     Kind(
         "HTML",
         ".html .htm .xhtml .mhtml .mht",
-        _MARKUP + rb"<(!doctype html|html|head|body|meta|title)\b",
-        _AS_TEXT,
+        rb"(?is)%s(?>(?:%s)\s*)*</?(!doctype html|html|head|body)\b" % (_SPACE, _PROLOGUE),
+        _WITHOUT_MARKUP,
     ),
-    Kind("XML", ".xml .svg .rss", _SPACE + rb"<\?xml\b", _AS_TEXT),
+    Kind("XML", ".xml .svg .rss", _SPACE + rb"<\?xml\b", _WITHOUT_MARKUP),
     Kind("a PDF", ".pdf", rb"%PDF-\d", _AS_TEXT),
     Kind("PostScript", ".ps .eps", rb"%!PS", _AS_TEXT),
     Kind("an RTF document", ".rtf", rb"\{\\rtf", _AS_TEXT),
@@ -126,10 +139,44 @@ def opened(path: Path) -> Iterator[Document]:
 def _kind(path: Path, head: bytes) -> Kind:
     name = Path(path.name.lower())
     suffix = Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
+    if suffix in _LANGUAGES and b"\0" not in head:
+        suffix = ""
+    text = head.decode("utf-8-sig", "replace")
     by_name = [kind for kind in _KINDS if suffix in kind.suffixes.split()]
     by_content = [kind for kind in _KINDS if kind.start and re.match(kind.start, head)]
+    if JSON in by_content and not _is_json(text):
+        by_content.remove(JSON)
     # Where a name is refused it says more than the content, which may be any ZIP or JSON.
     kind = next(iter([each for each in by_name if each.cure] + by_content + by_name), TEXT)
     if kind.cure:
         raise ValueError(f"{path} is {kind.name}, which is not read. {kind.cure}")
-    return kind
+    return _delimited(text) if kind == TEXT else kind
+
+
+def _is_json(head: str) -> bool:
+    """Whether text that starts like JSON goes on like it, as front matter and code do not."""
+    try:
+        end = json.JSONDecoder().raw_decode(head := head.lstrip())[1]
+    except RecursionError:
+        return True
+    except json.JSONDecodeError as error:
+        # The head may end within a record. Damaged records are left for their reader to name.
+        cut = error.msg.startswith("Unterminated") or error.pos > len(head) - len(r"\ud800\udc00")
+        return cut or bool(re.search(r'\A\[\s*\{|\n\{"', head))
+    return bool(re.match(r'[\s\ufeff,]*(\Z|[\[{][\s\[{]*("|\Z))', head[end:]))
+
+
+def _delimited(head: str) -> Kind:
+    """CSV or TSV if a header is followed by rows with all its fields, and otherwise plain text."""
+    for delimiter, kind in (",", CSV), (";", CSV), ("\t", TSV):
+        reader = csv.reader(io.StringIO(head, None), delimiter=delimiter, skipinitialspace=True)
+        header, *rows = [*itertools.islice(filter(None, reader), 5)] or [[]]
+        names = [name.strip().lower() for name in header]
+        if (
+            len(names) > 1
+            and _COLUMNS.intersection(names)
+            and all(map(_NAME.fullmatch, names if names[0] else names[1:]))  # pandas' index.
+            and all(len(row) >= len(names) for row in rows[:-1] or rows)  # The last may be cut.
+        ):
+            return kind
+    return TEXT

@@ -10,6 +10,7 @@ Fields = dict[str, Any]
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
     ["gpt", "chatgpt", "bard", "bing", "model", "function_call"], "assistant"
 )
+_SPEAKERS = {"system", "developer", *_SHAREGPT_ROLES, *_SHAREGPT_ROLES.values()}
 # A message can do without content if it has one of these.
 _INSTEAD_OF_CONTENT = {"tool_calls", "reasoning", "reasoning_content", "thinking"}
 # A table's cell holds a conversation as a string.
@@ -49,6 +50,14 @@ def content(record: Any, column: str | None) -> str | Chat:
 def is_known(record: Any) -> bool:
     """Whether a record can be read without naming a column."""
     return not isinstance(record, dict) or bool(_readers(_lower(record)))
+
+
+def opens_chat(value: Any) -> bool:
+    """Whether a value is a message from a usual speaker, rather than a row with such fields."""
+    return isinstance(value, dict) and any(
+        said in value and str(value.get(speaker)).lower() in _SPEAKERS
+        for speaker, said in (("role", "content"), ("from", "value"))
+    )
 
 
 def only_column(records: Sequence[Any]) -> str | None:

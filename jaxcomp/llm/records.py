@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from jaxcomp.llm import documents
+from jaxcomp.llm import documents, layouts
 from jaxcomp.llm.documents import Document, Kind
 
 # A place in a file, as a message names it, and the value there.
@@ -108,7 +108,7 @@ def _json(document: Document, columns: Collection[str]) -> Iterator[Record]:
             yield place, value
             continue
         first = list(itertools.islice(array, 1))
-        if first and _is_message(first[0][1]):
+        if first and layouts.opens_chat(first[0][1]) and not _has_column(first[0][1], columns):
             yield place, [value for _, value in itertools.chain(first, array)]
         else:
             yield from itertools.chain(first, array)
@@ -116,15 +116,14 @@ def _json(document: Document, columns: Collection[str]) -> Iterator[Record]:
 
 def _unwrapped(value: Any, columns: Collection[str]) -> list[Any] | None:
     """The array in an object such as {"version": 1, "data": [...]}, which is no record itself."""
-    if not isinstance(value, dict) or any(name.lower() in columns for name in value):
+    if not isinstance(value, dict) or _has_column(value, columns):
         return None
     arrays = [name for name in value if isinstance(value[name], list)]
     return value[arrays[0]] if len(arrays) == 1 and arrays[0] in _WRAPPERS else None
 
 
-def _is_message(value: Any) -> bool:
-    keys = value.keys() if isinstance(value, dict) else set()
-    return keys >= {"role", "content"} or keys >= {"from", "value"}
+def _has_column(record: dict[str, Any], columns: Collection[str]) -> bool:
+    return any(name.lower() in columns for name in record)
 
 
 def _table(document: Document, columns: Collection[str]) -> Iterator[Record]:

@@ -167,9 +167,51 @@ def test_alpaca_with_a_history_and_without_a_template(read, tokenizer, monkeypat
     assert read("a.json", record) == ["a\n\nb\n\nc\n\nd"]
 
 
-@pytest.mark.parametrize("start", ["<s>", "<div>", "[1] A note", "{braces}", '["Aye"] he said'])
-def test_prose_is_not_taken_for_markup(read, start):
-    assert read("a.md", start + "x" * 30)
+PROSE = [
+    *(("a.md", start) for start in ["<s>", "<div>", "[1] A note", "{braces}", '["Aye"] he said']),
+    ("a.md", '{\n"title": "A post"\n}\n[![badge](a)](b)'),
+    ("a.md", '<meta name="a" content="b">\n<p align="center">'),
+    ("a.md", "<title>A post</title>\n# Its <body> tag"),
+    ("a.md", "| id | text |\n|---|---|\n"),
+    ("a.txt", '["Hello", she said]\n'),
+    ("a.txt", '["Hello", "again"] she said'),
+    ("a.txt", "Images, text, sound\nAll are data, in a way.\n"),
+    ("a.txt", "Text, as we know it, is old.\nOne, two, three.\n"),
+    ("a.txt", "conversation,\nand more,\n"),
+    ("a.py", '{"a": 1}\n'),
+    ("a.py", '{"a": None}\n'),
+    ("europarl.pt", "Bom dia"),
+    ("news.ps", "News"),
+]
+
+
+@pytest.mark.parametrize(("name", "start"), PROSE, ids=range(len(PROSE)))
+def test_prose_is_not_taken_for_markup_or_records(read, tokenizer, name, start):
+    ids = tokenizer.encode(text := start + "x" * 30)
+    assert read(name, text, length=len(ids)) == [tokenizer.decode(ids)]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "train"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_table_is_known_by_its_header(read, name, delimiter):
+    for header in ["id", "Text"], ["", "text"], ["Row number", "review"]:
+        content = table([header, *enumerate([*CELLS, "words"])], delimiter=delimiter)
+        assert read(name, "\ufeff" + content) == read("a.csv", content)
+        assert read(name)[::2] == CELLS[::2]
+
+
+def test_records_longer_than_the_first_bytes_are_known(read):
+    long = "x" * 70_000
+    assert read("a.txt", json.dumps({"text": long})) == ["x" * 10]
+    assert read("a.txt", table([["text", "id"], ["one", 1], [long, 2]])) == ["one", "x" * 10]
+
+
+def test_rows_with_a_role_are_not_one_chat(read):
+    rows = [{"role": "user", "content": word, "text": word.upper()} for word in ("one", "two")]
+    assert read("a.json", json.dumps(rows)) == ["ONE", "TWO"]
+    assert read("a.json", json.dumps({"data": rows}), "content") == ["one", "two"]
+    with pytest.raises(ValueError, match=r"\['role', 'content'\].*--column"):
+        read("a.json", json.dumps([{"role": "engineer", "content": "one"}] * 2))
 
 
 BAD_FILES = [
@@ -184,7 +226,7 @@ BAD_FILES = [
     ("a.jsonl", '{"id": 1}\n{"text": "aa"}', r"Line 1 .* has the fields \['id'\]"),
     ("a.jsonl", '{"messages": [{"from": "a"}]}', "`role` and `content`"),
     ("a.jsonl", r'{"text": "\ud800"}', "Line 1 .* surrogate"),
-    ("a.jsonl", r'[{"role": "u", "content": "\ud800"}]', "Line 1 .* surrogate"),
+    ("a.jsonl", r'[{"role": "user", "content": "\ud800"}]', "Line 1 .* surrogate"),
     ("a.parquet", "text", "not a readable Parquet file"),
     ("a.jsonl", '{"messages": [{"role": "u", "value": "a"}]}', "`role` and `content`"),
     ("a.jsonl", '{"messages": [{"role": "u", "content": [{"image": 1}]}]}', "must be text"),
@@ -196,6 +238,13 @@ BAD_FILES = [
     ("a.csv", "text,Text\na,b\n", "names a column twice"),
     ("a.csv", "1,No header\n2,at all\n", "--column"),
     ("a.csv", "Reviews\nid,review\n1,good\n", "the header has 1"),
+    ("a.txt", '{"text": "a"}\n{"text": b}\n{"text": "c"}', "Line 2 of .* is not JSON"),
+    ("a.txt", '{"text": a}\n{"text": "b"}\n{"text": "c"}', "Line 1 of .* is not JSON"),
+    ("a.txt", '[{"text": "a"} {"text": "b"}, {"text": "c"}]', "Line 1 of .* is not JSON"),
+    ("a.txt", "question,answer\nWhy,Because\n", "--column"),
+    ("a.pt", zipped("data.pkl"), "a pickle"),
+    ("a.ps", "%!PS-Adobe", "is PostScript"),
+    ("a.txt", '<meta charset="utf-8"><title>A</title>\n<body>', "is HTML.*without the tags"),
     ("a.HTM", "<p>text", "is HTML"),
     ("a.txt", "\ufeff<!-- saved -->\n<!DOCTYPE html>", "is HTML"),
     ("a.csv", '<?xml version="1.0"?><a/>', "is XML"),
