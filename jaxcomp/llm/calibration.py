@@ -13,7 +13,7 @@ from jaxcomp.llm import generation, texts
 from jaxcomp.llm.checkpoint import Checkpoint, cast
 from jaxcomp.llm.machine import working_dtype
 from jaxcomp.llm.progress import LOG, Track
-from jaxcomp.llm.repeats import Seen
+from jaxcomp.llm.repeats import SHARE, Seen
 from jaxcomp.llm.tokenizer import Tokenizer
 
 HELD_OUT = 4
@@ -92,7 +92,7 @@ def _with_check(chosen: list[list[int]], others: Iterable[list[int]], name: str)
     """Holds out the first of `others` that repeat neither a chosen sequence nor each other."""
     seen, check = Seen(chosen), list[list[int]]()
     for sequence in others:
-        if not seen.repeats(sequence):
+        if seen.repeated(sequence).mean() < SHARE:
             seen.add(sequence)
             check.append(sequence)
         if len(check) == HELD_OUT:

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from jaxcomp.llm import documents, layouts, records, repeats
 from jaxcomp.llm.documents import Document
@@ -15,14 +14,8 @@ from jaxcomp.llm.tokenizer import Tokenizer
 _MARGIN = 1024
 # How many records decide which column has the text, and whether cutting spoils a file.
 _SAMPLE = 32
-
-
-class _Encoded(NamedTuple):
-    """A record's place, all its tokens, and about how many of them are a system prompt."""
-
-    place: str
-    ids: list[int]
-    system: int
+# A record's place, and all its tokens.
+_Encoded = tuple[str, list[int]]
 
 
 def read(
@@ -48,6 +41,7 @@ def sequences(
             return
         if document.kind == documents.TEXT:  # Spreadsheets save tab-separated tables as .txt.
             document = document._replace(kind=documents.TSV)
+        LOG.info("Reading %s as %s records.", path, document.kind.name)
         yield from _cut(_encoded(document, tokenizer, column), path, length)
 
 
@@ -94,36 +88,36 @@ def _encoded(document: Document, tokenizer: Tokenizer, column: str | None) -> It
             LOG.info("Reading the column %r of %s.", column, document.path)
     for place, record in itertools.chain(first, found):
         try:
-            yield _encode(tokenizer, place, layouts.content(record, column))
+            yield place, _encode(tokenizer, layouts.content(record, column))
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
 
 
-def _encode(tokenizer: Tokenizer, place: str, content: str | layouts.Chat) -> _Encoded:
+def _encode(tokenizer: Tokenizer, content: str | layouts.Chat) -> list[int]:
     if isinstance(content, str):
-        return _Encoded(place, tokenizer.encode(content, special_tokens=True) if content else [], 0)
+        return tokenizer.encode(content, special_tokens=True) if content else []
     if content.plain and not tokenizer.has_template:
-        return _encode(tokenizer, place, content.plain)
-    ids = tokenizer.encode_chat(content.messages, tools=content.tools, documents=content.documents)
-    opening = content.messages[0]
-    system = tokenizer.encode(opening["content"]) if opening["role"] == "system" else []
-    return _Encoded(place, ids, len(system))
+        return _encode(tokenizer, content.plain)
+    return tokenizer.encode_chat(content.messages, tools=content.tools, documents=content.documents)
 
 
 def _cut(found: Iterable[_Encoded], path: Path, length: int) -> Iterator[list[int]]:
-    """Cuts records at `length`, and passes over those that this makes repeats of earlier ones.
+    """Cuts records at `length`, and passes over those that lose new text and become repeats.
 
-    If that is half of them, the rest would not stand for the file, and it is refused.
+    Where most records are over half repeated, that is enough, but a few such are ordinary. If half
+    are passed over, the rest would not stand for the file, and it is refused.
     """
-    seen, whole, kept, passed, longest = repeats.Seen(), set[int](), 0, 0, 0
-    for place, ids, system in found:
-        sequence, identity = ids[:length], hash(tuple(ids))
-        # A long system prompt may open with a line of its own, such as a date.
-        skip = length // 5 if system >= repeats.SHARE * length else 0
-        if len(ids) > length and identity not in whole and seen.repeats(sequence, skip):
+    starts, uncut, whole = repeats.Seen(), repeats.Seen(), set[int]()
+    kept = passed = alike = longest = 0
+    for place, ids in found:
+        sequence, identity, share = ids[:length], hash(tuple(ids)), 0.0
+        if len(ids) > length and identity not in whole and not uncut.repeated(ids)[length:].all():
+            share = starts.repeated(sequence).mean()
+        alike += share > 0.5
+        if share >= repeats.SHARE or (share > 0.5 and 2 * alike > kept + passed):
             if not passed:
                 LOG.warning(
-                    "%s repeats another when cut at %s tokens. Such records are left out.",
+                    "%s mostly repeats others when cut at %s tokens. Such records are left out.",
                     *(place, length),
                 )
             passed, longest = passed + 1, max(longest, len(ids))
@@ -131,12 +125,13 @@ def _cut(found: Iterable[_Encoded], path: Path, length: int) -> Iterator[list[in
                 break
         elif ids:
             kept += 1
-            seen.add(sequence)
+            starts.add(sequence)
+            uncut.add(ids[: 2 * length])  # A record may be a whole book.
             whole.add(identity)
             yield sequence
     if passed >= max(kept, 1):
         raise ValueError(
-            f"{passed} of the first {passed + kept} records of {path} repeat another when cut at "
-            f"--length {length}, because they share a prefix, such as a system prompt. Shorten the "
-            f"prefix, or raise --length: the longest of them has {longest} tokens."
+            f"{passed} of the first {passed + kept} records of {path} mostly repeat others when "
+            f"cut at --length {length}, because they share a prefix, such as a system prompt. "
+            f"Shorten the prefix, or raise --length: the longest of them has {longest} tokens."
         )

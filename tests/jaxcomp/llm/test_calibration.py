@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from jaxcomp.llm import calibration, generation, texts
+from jaxcomp.llm import calibration, generation, repeats, texts
 from jaxcomp.llm.checkpoint import Checkpoint
 from jaxcomp.llm.progress import silently
 from jaxcomp.llm.tokenizer import Tokenizer
@@ -45,8 +45,24 @@ def chats(prompts):
         chats([TEXT[:100], TEXT[100:200], TEXT[200:300]] * 4),
         chats([f"{number} {TEXT[:100]}" for number in range(40)]),
         [TEXT[:60] + line for line in LINES],
+        chats([f"{TEXT[:25]} {number**3} {TEXT[25:100]}" for number in range(40)]),
+        [f"Day {number}. {TEXT[:100]}{line}" for number, line in enumerate(LINES)],
+        [[{"role": "user", "content": f"{n} {TEXT[:100]}{line}"}] for n, line in enumerate(LINES)],
+        [TEXT[-39:] + line for line in LINES],
+        [TEXT[number % 2 :: 2][:45] + line for number, line in enumerate(LINES)],
     ],
-    ids=["long", "nearly as long", "several", "numbered", "text"],
+    ids=[
+        "long",
+        "nearly as long",
+        "several",
+        "numbered",
+        "text",
+        "mid",
+        "day",
+        "user",
+        "most",
+        "two",
+    ],
 )
 def test_records_that_cutting_makes_alike_are_refused(choose, checkpoint, tmp_path, records):
     with pytest.raises(ValueError, match=r"share a prefix.*raise --length"):
@@ -59,6 +75,32 @@ def test_records_that_cutting_makes_alike_are_refused(choose, checkpoint, tmp_pa
 def test_a_few_such_records_are_left_out(choose):
     long = [TEXT[-70:] + line for line in LINES[:2]]
     assert choose([*long, *LINES]) == ([long[0][:64], *LINES[:3]], LINES[3:7], True)
+
+
+def test_a_few_records_with_a_shorter_prefix_are_kept(choose):
+    records = [*LINES[:2], *(TEXT[-40:] + line for line in LINES[2:4]), *LINES[4:]]
+    assert choose(records) == ([record[:64] for record in records[:4]], LINES[4:8], True)
+
+
+def test_records_that_are_alike_uncut_are_kept_but_not_held_out(choose):
+    for length in 64, 256:
+        records = [f"{TEXT[:30]}{number}{TEXT[30:90]}" for number in range(40)]
+        first = [record[:length] for record in records[:4]]
+        assert choose(records, length) == (first, first, False)
+
+
+def test_repeated_tokens_are_those_in_a_run_seen_before():
+    rng, seen, runs = np.random.default_rng(0), repeats.Seen(), set()
+    for size in rng.integers(16, 200, 60):
+        tokens = (rng.random(size) < 0.2).astype(int) * 150_000
+        own, expected = [tuple(tokens[i : i + 16]) for i in range(size - 15)], np.zeros(size, bool)
+        for i, run in enumerate(own):
+            expected[i : i + 16] |= run in runs
+        np.testing.assert_array_equal(seen.repeated(tokens.tolist()), expected)
+        seen.add(tokens.tolist())
+        runs.update(own)
+    short = repeats.Seen([[1, 2]])
+    assert short.repeated([1, 2]).all() and not short.repeated([1, 2, 0]).any()
 
 
 def test_held_out_text_is_new(choose):
