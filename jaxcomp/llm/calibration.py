@@ -32,12 +32,23 @@ class Calibration(NamedTuple):
 
 
 def from_file(
-    path: Path, tokenizer: Tokenizer, samples: int, length: int, column: str | None = None
+    path: Path,
+    tokenizer: Tokenizer,
+    samples: int,
+    length: int,
+    column: str | None = None,
+    skip_repeats: bool = True,
 ) -> Calibration:
+    """Takes a file's first sequences, and holds out the next that are new.
+
+    Progress that 0.1.0 saved holds the activations of the very next, so it needs no `skip_repeats`.
+    """
     found = texts.sequences(path, tokenizer, samples + HELD_OUT, length, column)
     with contextlib.closing(found):
         chosen = list(itertools.islice(found, samples))
         texts.require(path, len(chosen), samples, length, "--samples")
+        if not skip_repeats and (check := list(itertools.islice(found, HELD_OUT))):
+            return Calibration(chosen, check, True)
         data = _with_check(chosen, itertools.islice(found, _CANDIDATES), str(path))
     texts.require(path, len(data.check), 1, length, "--samples")
     if (tokens := sum(map(len, chosen))) < samples * length // 4:

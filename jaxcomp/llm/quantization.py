@@ -82,7 +82,7 @@ def quantize(
             if job.dtype.itemsize == 2:  # Otherwise config.json may only have left the dtype out.
                 _fitting(job)  # Before the weights are downloaded.
             tokenizer = Tokenizer(checkpoint)
-            amount = job.samples, job.length, column
+            amount = job.samples, job.length, column, job.servable
             data = calibration.from_file(text, tokenizer, *amount) if text else None
             job = dataclasses.replace(job, dtype=checkpoint.dtype)
             planned = _fitting(job)

@@ -129,3 +129,11 @@ def test_a_model_writes_the_same_text_in_any_memory(checkpoint, monkeypatch):
     for part, rows in enumerate([slice(0, 3), slice(3, 6), slice(5, 8)]):
         np.testing.assert_array_equal(parts[:, part, :, rows], whole[:, :, rows])
     assert len({*map(tuple, ample.sequences + ample.check)}) == 15
+
+
+def test_released_progress_keeps_the_sequences_that_it_held_out(checkpoint, tmp_path):
+    lines, tokenizer = [*LINES[:4], LINES[0], *LINES[4:9]], Tokenizer(checkpoint)
+    (tmp_path / "a.json").write_text(json.dumps(lines))
+    for skips, expected in ((True, lines[5:9]), (False, lines[4:8])):
+        data = calibration.from_file(tmp_path / "a.json", tokenizer, 4, 64, skip_repeats=skips)
+        assert data.check == [tokenizer.encode(line, special_tokens=True) for line in expected]

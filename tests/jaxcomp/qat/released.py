@@ -1,4 +1,4 @@
-"""The runs in `states_1/`, which version 0.2.0 saved part-way through pruning.
+"""The runs in `states_1/`, which version 0.1.0 saved part-way through pruning.
 
 Run as a script with that version on the path, this writes them again.
 """
