@@ -46,7 +46,7 @@ class Groups:
     _example: Inputs
     # Whether the optimizer finds the model under "model" even without "quant".
     _nested: bool = False
-    # Those of the runs that have started on these groups, to which `shrink` holds the weights.
+    # Those of the runs that were set up on these groups, to which `shrink` holds the weights.
     _budgets: list[Budget] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:

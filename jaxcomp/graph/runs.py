@@ -93,7 +93,8 @@ def finished_choice(
         if not (over := [each for each in excess.values() if each]):
             return gone
         # Of several runs on the same groups, one that stopped early may be within another's budget.
-        if any(not excess[budget] and budget.could_end(gone, quantizers) for budget in budgets):
+        met = [budget for budget in budgets if not excess[budget]]
+        if gone.any() and any(budget.could_end(gone, quantizers) for budget in met):
             _check_not_midway(quantizers)
             return gone
     raise ValueError(f"These weights are not where the run was to end: {over[-1]}. {_CURE}")

@@ -11,7 +11,6 @@ _SMALL = 0.05
 _ROOT, _START = 20, -1 / 3
 _LEAST = 1e-9  # Its root lies past `_START`.
 _FLOOR = 1e-12
-_GAIN = 0.02
 
 
 def is_root(leaf: jax.Array) -> jax.Array:
@@ -37,16 +36,19 @@ def read(leaf: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.where(is_root(leaf), power, size), _FLOOR)
 
 
-def _brake(leaf: jax.Array) -> jax.Array:
-    """The factor on the gradient of a plain step, which slows down if it becomes small."""
-    return jnp.where(leaf < 0, -1, 1) * jnp.minimum(read(leaf) / _SMALL, 1)
+def _factor(leaf: jax.Array) -> jax.Array:
+    """The leaf's gradient over the step's. It ignores that gradient, so loss scaling cancels.
+
+    A root gets the slope along the step's logarithm, which vanishes with the step, and a little
+    more. So SGD can grow a tiny step, and does not throw a sensitive one.
+    """
+    share = jnp.minimum(read(leaf) / _SMALL, 1)
+    for_root = leaf.astype(jnp.float32) / _ROOT * (share / _SMALL + share**0.25)
+    return jnp.where(is_root(leaf), for_root, jnp.where(leaf < 0, -share, share))
 
 
 def _backward(leaf: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
-    # The slope along the step's logarithm vanishes with the step. Its fifth root lets SGD grow a
-    # tiny step, and does not let it throw a sensitive one.
-    for_root = -_GAIN * jnp.sign(cotangent) * jnp.abs(cotangent * read(leaf)) ** 0.2
-    return (jnp.where(is_root(leaf), for_root, _brake(leaf) * cotangent).astype(leaf.dtype),)
+    return ((_factor(leaf) * cotangent).astype(leaf.dtype),)
 
 
 read.defvjp(lambda leaf: (read(leaf), leaf), _backward)
@@ -54,5 +56,4 @@ read.defvjp(lambda leaf: (read(leaf), leaf), _backward)
 
 def slope(leaf: jax.Array, gradient: jax.Array) -> jax.Array:
     """Returns the loss's gradient for the step, given the leaf's."""
-    for_root = (gradient / -_GAIN) ** 5 / read(leaf)
-    return jnp.where(is_root(leaf), for_root, gradient / _brake(leaf))
+    return gradient / _factor(leaf)

@@ -133,15 +133,13 @@ def quantize(x: jax.Array, scalars: Scalars, batched: bool, implementation: Any)
     count = math.prod(x.shape[batched and x.ndim > 1 :]) // step.size
     scale = jax.lax.rsqrt(jnp.asarray(count).astype(jnp.float32) * ends[1])
 
-    def with_scaled_gradient(value: jax.Array, scale: jax.Array) -> jax.Array:
+    def with_scaled_gradient(value: jax.Array) -> jax.Array:
         still = jax.lax.stop_gradient(value)
         return still + scale * (value - still)
 
-    rooted = learned_root.is_root(scalars[Codes.of(scalars).key])  # A root has its own scale.
-    d = with_scaled_gradient(step, jnp.where(rooted, 1, scale))
-    z = None
-    if "offset" in scalars:
-        z = with_scaled_gradient(scalars["offset"], scale) * _offset_unit(scalars)
+    d, z = jax.tree.map(with_scaled_gradient, (step, scalars.get("offset")))
+    if z is not None:
+        z *= _offset_unit(scalars)
     # As in `learned_bits.grid`, so that a value on a tie gets one code in every program.
     return lsq(x, *jax.lax.optimization_barrier((d, z)), ends=ends, implementation=implementation)
 

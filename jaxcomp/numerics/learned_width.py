@@ -5,23 +5,23 @@ but a position on a staircase, with a flat tread for each whole width and a stee
 fractions between. Towards the edges of a tread the gradient pushes back. The treads lie near
 zero, where decay is weaker than that push: width b is at (b - 1.5) / 10.
 
-The loss's own gradient for the width comes through too faintly to move it, and `slope` reads it.
-A leaf beyond the staircase, from 2 up, is the width itself.
+The loss's own gradient comes through only on a riser and on a ledge of each tread, where `geta`
+puts the leaf until pruning ends. A leaf beyond the staircase, from 2 up, is the width itself.
 """
 
 import jax
 import jax.numpy as jnp
 
 _AT_ZERO, _PER_UNIT, _END = 1.5, 10, 1.55
-_MARK, _CALM, _EDGE = 1 / 32, 1 / 16, 31 / 64  # in bits from the middle of a tread
-_FAINT = 2.0**-48
+# In bits from the middle of a tread. The ledge is wide enough to be found in bfloat16.
+_CALM, _LEDGE, _EDGE = 1 / 16, 5 / 16, 31 / 64
 
 
 def leaf_for(bits: jax.typing.ArrayLike, midway: jax.typing.ArrayLike = False) -> jax.Array:
     """Returns the leaf that holds a width. A whole one can also say that pruning is `midway`."""
     bits = jnp.asarray(bits, jnp.float32)
     whole, fraction = jnp.divmod(bits, 1)
-    position = whole + jnp.where(fraction > 0, _EDGE + fraction * (1 - 2 * _EDGE), midway * _MARK)
+    position = whole + jnp.where(fraction > 0, _EDGE + fraction * (1 - 2 * _EDGE), midway * _LEDGE)
     return (position - _AT_ZERO) / _PER_UNIT
 
 
@@ -29,8 +29,12 @@ def _position(leaf: jax.Array) -> jax.Array:
     return leaf.astype(jnp.float32) * _PER_UNIT + _AT_ZERO
 
 
+def _offset(leaf: jax.Array) -> jax.Array:
+    return jnp.where(leaf < _END, _position(leaf) - jnp.rint(_position(leaf)), 0)
+
+
 def is_midway(leaf: jax.Array) -> jax.Array:
-    return (leaf < _END) & (jnp.abs(_position(leaf) % 1 - _MARK) < 1e-5)
+    return jnp.abs(_offset(leaf) - _LEDGE) < 1e-5
 
 
 @jax.custom_vjp
@@ -43,18 +47,23 @@ def read(leaf: jax.Array) -> jax.Array:
 
 def _push(leaf: jax.Array) -> jax.Array:
     """It rises so steeply that Adam and SGD each find a place on the tread to come to rest."""
-    off = _position(leaf) - jnp.rint(_position(leaf))
+    off = _offset(leaf)
     depth = jnp.maximum(jnp.abs(off) - _CALM, 0) / (_EDGE - _CALM)
-    return jnp.where((leaf < _END) & (depth < 1), jnp.sign(off) * depth**12, 0)
+    return jnp.where(_is_open(leaf), 0, jnp.sign(off) * depth**12)
+
+
+def _is_open(leaf: jax.Array) -> jax.Array:
+    off = _offset(leaf)
+    return (jnp.abs(off - _LEDGE) < _CALM) | (jnp.abs(off) >= _EDGE)
 
 
 def _backward(leaf: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
-    return ((_FAINT * cotangent + _push(leaf)).astype(leaf.dtype),)
+    return ((slope(leaf, cotangent) + _push(leaf)).astype(leaf.dtype),)
 
 
 read.defvjp(lambda leaf: (read(leaf), leaf), _backward)
 
 
 def slope(leaf: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Returns the loss's gradient for the width, given the leaf's, or 0 where a push drowns it."""
-    return jnp.where(_push(leaf) == 0, gradient.astype(jnp.float32) / _FAINT, 0)
+    """Returns the loss's gradient for the width, given the leaf's, or 0 where that has none."""
+    return jnp.where(_is_open(leaf), gradient.astype(jnp.float32), 0)

@@ -66,12 +66,7 @@ class Engine:
         if self._is_nested(params):
             support.check_state("inner", state.inner_state)
             support.check_state("quantizer_optimizer", state.quantizer_state)
-        self._announce()
         return state
-
-    def _announce(self) -> None:
-        if self.budget not in self.groups._budgets:
-            self.groups._budgets.append(self.budget)
 
     def _held(self, slots: Slots | None, quantizers: Quantizers) -> Slots | None:
         """Returns the slots with the widths that they may end with. `prune` holds them still."""
@@ -108,7 +103,6 @@ class Engine:
         if params is None:
             raise ValueError("geta and prune need the parameters: tx.update(grads, state, params).")
         weight_tree, stored = self._split(params)
-        self._announce()  # A state that was restored may never have met `init`.
         quantizers = scalars.values(stored)
         gradient_tree = gradients["model"] if self._is_nested(params) else gradients
         weights, slots = paths.flatten(weight_tree), self.budget.slots(quantizers)

@@ -165,4 +165,5 @@ def _transform(
         budget=Budget(groups, selector, int(schedule.pruning[-1]), ranges, mean_bits, averages),
         published=rule == "published",
     )
+    groups._budgets.append(engine.budget)
     return optax.GradientTransformationExtraArgs(engine.init, engine.update)

@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -101,10 +102,28 @@ def test_no_width_ever_moves_under_a_plain_optimizer(tx):
     assert (run(learned_width.leaf_for(bits), normal(0, 10_000, 15) - 1) == bits).all()
 
 
+@pytest.mark.parametrize("quantizer", [LearnedBits(4), LSQ(8, offset=True)])
+def test_gradients_are_linear_in_the_loss(quantizer):
+    """Loss scaling, clipping and averaging over replicas all count on that."""
+    apply, params = jaxcomp.fake_quantize(
+        net, floats(), X, weights=quantizer, activations=quantizer
+    )
+    slopes = jax.jit(jax.grad(lambda params, scale: scale * jnp.square(apply(params, X)).mean()))
+    scaled = jax.tree.map(lambda slope: slope / 1024, slopes(params, 1024.0))
+    chex.assert_trees_all_close(scaled, slopes(params, 1.0), rtol=1e-5)
+
+
+def test_a_penalty_on_every_leaf_does_not_drown_the_gradient_of_a_width():
+    leaf = learned_width.leaf_for(4, midway=True)
+    for dtype in (jnp.float32, jnp.bfloat16, jnp.float16):
+        slope = jax.grad(lambda x, t=dtype: -0.25 * learned_width.read(x.astype(t)) + 1e-6 * x**2)
+        assert learned_width.slope(leaf, slope(leaf)) == pytest.approx(-0.25, 1e-3)
+
+
 def test_leaves_give_back_their_values_and_gradients():
     @jax.jit(static_argnums=0)
     def through(form, values):
-        leaves = form.leaf_for(values)
+        leaves = form.leaf_for(values, True) if form is learned_width else form.leaf_for(values)
         gradients = jax.grad(lambda leaves: (form.read(leaves) * values).sum())(leaves)
         return form.read(leaves), form.slope(leaves, gradients)
 
