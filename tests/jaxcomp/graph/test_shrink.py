@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxcomp
@@ -131,3 +132,13 @@ def test_a_family_that_is_all_zero_keeps_one_channel():
     small, small_params = jaxcomp.shrink(mlp, params, jaxcomp.find_groups(mlp, params, X))
     assert small_params["fc1"]["w"].shape == (4, 1)
     assert_close(small(small_params, X), mlp(params, X))
+
+
+def test_a_budget_counts_once_it_is_set_and_a_warm_up_does_not_excuse_it():
+    params, x = mlp_params(4, 8, 3), normal(0, 2, 4)
+    groups = jaxcomp.find_groups(mlp, params, x)
+    jaxcomp.prune(optax.adam(0.1), groups, steps=10, sparsity=0)
+    assert jaxcomp.shrink(mlp, params, groups)[1]["fc1"]["b"].size == 8
+    jaxcomp.prune(optax.adam(0.1), groups, steps=10, sparsity=0.5)
+    with pytest.raises(ValueError, match="0 groups are zero"):
+        jaxcomp.shrink(mlp, params, groups)

@@ -7,6 +7,7 @@ import pytest
 
 import jaxcomp
 from jaxcomp import LearnedBits
+from jaxcomp.graph import paths
 from tests.toys import assert_close, mlp, mlp_params, normal
 
 X = 5 * normal(0, 8, 4)
@@ -31,7 +32,7 @@ def test_matches_numpy_with_calibrated_ranges(per_channel):
     assert_close(jax.jit(apply)(params, x), expected)
 
 
-def test_gradients_pass_straight_through_and_reach_every_scalar():
+def test_gradients_pass_straight_through_and_reach_every_scalar_but_the_widths():
     quantizer = LearnedBits(nonlinear=True)
     block = jax.checkpoint(jax.jit(mlp))
     apply, params = jaxcomp.fake_quantize(
@@ -43,7 +44,8 @@ def test_gradients_pass_straight_through_and_reach_every_scalar():
 
     actual = jax.jit(gradient, static_argnums=0)(apply, params)
     assert_close(actual["model"], gradient(mlp, PARAMS), 1e-3)
-    assert all(np.isfinite(g) and g != 0 for g in jax.tree.leaves(actual["quant"]))
+    for name, slope in paths.flatten(actual["quant"]).items():
+        assert np.isfinite(slope) and (slope == 0) == name.endswith("bits")
     assert "remat" in str(jax.make_jaxpr(apply)(params, X)).replace("checkpoint", "remat")
 
 

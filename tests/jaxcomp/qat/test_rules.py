@@ -9,6 +9,7 @@ import pytest
 
 import jaxcomp
 from jaxcomp.graph import paths
+from jaxcomp.numerics import learned_width
 from jaxcomp.qat import fisher, published, scalars
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.selection import Selector
@@ -75,6 +76,7 @@ def test_the_gradient_for_bits_measures_the_slope_along_the_rounding_error():
     apply, params = jaxcomp.fake_quantize(
         lambda w, x: x @ w, w, eye, weights=jaxcomp.LearnedBits(4)
     )
+    params["quant"][""]["w"]["bits"] = learned_width.leaf_for(4, midway=True)  # As geta sets it.
     gradient = jax.grad(lambda p: (apply(p, eye) * slope).sum())(params)["quant"]
     gradient = scalars.slopes(params["quant"], gradient)[""]["w"]["bits"]
     slots = Slots([], np.arange(1), np.ones(1, bool), np.float32([2]), np.float32([8]))
