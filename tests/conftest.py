@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 
@@ -16,6 +18,13 @@ UNOPTIMIZED = {
     *("test_padding", "test_stored_states", "test_output", "test_serving", "test_source"),
     *("test_released", "test_scalars"),
 }
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compilation_cache(tmp_path_factory):
+    """Lets the processes that tests start reuse what earlier ones compiled."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 @pytest.fixture(autouse=True, scope="module")
