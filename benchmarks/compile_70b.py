@@ -118,22 +118,28 @@ def main() -> None:
     typeof = jax.typeof
     jax.jit, jax.typeof = compiling_jit, lambda x: typeof(described(x))
     from benchmarks import llamas
-    from jaxcomp.llm import batching, blocks, checkpoint, job, machine, plan
-    from jaxcomp.ptq import engine, held, layers, passes, recipe
+    from jaxcomp.llm import settings
+    from jaxcomp.llm.data import batching
+    from jaxcomp.llm.io import reader
+    from jaxcomp.llm.job import block
+    from jaxcomp.llm.memory import limits, planner
+    from jaxcomp.ptq import engine, fallbacks, passes, recipe, store
 
     trace = passes.Tracer.trace
     passes.Tracer.trace = lambda self, params, x: trace(self, described(params), x)
     # The vectors that round a layer's input are joined outside `jit`, so they are left out.
-    join = layers.assemble
-    layers.assemble = lambda *given: join(*given[:3], [x._replace(rounding=None) for x in given[3]])
+    join = fallbacks.assemble
+    fallbacks.assemble = lambda *given: join(
+        *given[:3], [x._replace(rounding=None) for x in given[3]]
+    )
     with tempfile.TemporaryDirectory() as folder:
-        source = checkpoint.Checkpoint(
+        source = reader.Checkpoint(
             args.model or llamas.write_config(Path(folder), llamas.LLAMA_70B)
         )
     # With a limit of one byte, the plan leaves no activations on the device.
-    target = machine.Machine(devices[0].platform, 1, 1)
+    target = limits.Machine(devices[0].platform, 1, 1)
     amount = {"samples": 512, "length": args.length, "devices": len(devices)}
-    work = job.Job.of(
+    work = settings.Job.of(
         source, recipe.Recipe.of(args.scheme, args.method), target, has_text=True, **amount
     )
     config, mesh = work.config, jax.sharding.Mesh(np.array(devices), ("devices",))
@@ -143,7 +149,7 @@ def main() -> None:
 
     shapes = config.block()
     params, _prefetched = (
-        checkpoint.nest({name: array(shape, work.dtype) for name, shape in shapes.items()})
+        reader.nest({name: array(shape, work.dtype) for name, shape in shapes.items()})
         for _ in range(2)
     )
     tokens = batching.batches([[0] * args.length] * 512, args.length, len(devices))[:3]
@@ -151,10 +157,10 @@ def main() -> None:
     batches = [
         engine.Batch(x, x if last or work.recipe.correction else None, last, FromTheHost)
         for last in (False, False, True)
-        for x in [held.Held(stored.load(), stored=stored)]
+        for x in [store.Held(stored.load(), stored=stored)]
     ]
     with jax.set_mesh(mesh):
-        blocks.BlockSolver(work, tokens)(0, params, batches, lambda: None)
+        block.BlockSolver(work, tokens)(0, params, batches, lambda: None)
 
     print(
         "| stage | alive, GiB | outputs and temporaries | peak | compile, s |\n" + "|---" * 5 + "|"
@@ -162,7 +168,7 @@ def main() -> None:
     for stage in STAGES.values():
         sizes = " | ".join(f"{stage[key] / 2**30:.3f}" for key in ("alive", "made", "peak"))
         print(f"| {stage['name']} | {sizes} | {stage['seconds']:.1f} |")
-    planned, peak = plan.make(work), max(stage["peak"] for stage in STAGES.values())
+    planned, peak = planner.make(work), max(stage["peak"] for stage in STAGES.values())
     on_device = {term.name: term.bytes for term in planned.terms if term.place == "device"}
     del on_device["cached activations"]
     for stage, names in planned.stages.items():

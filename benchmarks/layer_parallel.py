@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.large_models import job
 from jaxcomp import cli
-from jaxcomp.llm.layer_parallel import LayerParallel
+from jaxcomp.llm.job.layer_parallel import LayerParallel
 
 DEVICES, ROUNDS = 4, 4
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxcomp.llm import config as configs
+from jaxcomp.llm.models import spec as configs
 
 
 def config(hidden: int, mlp: int, depth: int, heads: int, kv_heads: int, vocabulary: int) -> dict:

@@ -18,8 +18,8 @@ from flax import traverse_util
 import jaxcomp
 from benchmarks import llamas
 from benchmarks.scripts import example
-from jaxcomp.llm import config as configs
-from jaxcomp.llm import decoder
+from jaxcomp.llm.models import decoder
+from jaxcomp.llm.models import spec as configs
 
 script = example("compress_language_model")
 STEPS, LENGTH, WINDOWS, REMOVED, BITS = 200, 512, 32, 0.2, 6

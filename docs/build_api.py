@@ -20,7 +20,7 @@ RESULTS = [
     "jaxcomp.report.summary.LayerSummary",
     "jaxcomp.qat.state.Progress",
     "jaxcomp.comm.mean.CompressedMeanState",
-    "jaxcomp.graph.groups.Family",
+    "jaxcomp.graph.pruning.groups.Family",
     "jaxcomp.linen.CompressedModule",
     "jaxcomp.nnx.CompressedModule",
 ]

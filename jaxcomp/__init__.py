@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from jaxcomp.comm.mean import compressed_mean
     from jaxcomp.comm.optimistic import averaged_params, qoda, qoda_adam
     from jaxcomp.coreset.teacher import Teacher, distillation_loss
-    from jaxcomp.graph.grouping import find_groups
-    from jaxcomp.graph.groups import Groups
-    from jaxcomp.graph.shrink import shrink
+    from jaxcomp.graph.pruning.find_groups import find_groups
+    from jaxcomp.graph.pruning.groups import Groups
+    from jaxcomp.graph.pruning.shrink import shrink
     from jaxcomp.numerics.learned_bits import LearnedBits
     from jaxcomp.numerics.learned_step import LSQ
     from jaxcomp.numerics.quantized_array import QuantizedArray

@@ -13,8 +13,8 @@ import flax.linen as nn
 import jax
 
 import jaxcomp
-from jaxcomp.graph.groups import Groups
-from jaxcomp.graph.model import Compressed, has_quantizers
+from jaxcomp.graph.compressed import Compressed, has_quantizers
+from jaxcomp.graph.pruning.groups import Groups
 from jaxcomp.graph.trace import Apply
 from jaxcomp.report.summary import Summary
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import jax
 
-from jaxcomp.llm import machine, plan
-from jaxcomp.llm.checkpoint import Checkpoint
-from jaxcomp.llm.job import Job
-from jaxcomp.llm.plan import Plan
+from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.memory import limits, planner
+from jaxcomp.llm.memory.planner import Plan
+from jaxcomp.llm.settings import Job
 from jaxcomp.optim.plan import TrainingPlan, plan_training
 from jaxcomp.ptq.recipe import GroupSize, Recipe
 
@@ -67,7 +67,7 @@ def plan_quantization(
         smooth=smooth,
         damping=damping,
     )
-    path, target = Path(model), machine.describe(platform, memory_limit, host_memory_limit)
+    path, target = Path(model), limits.describe(platform, memory_limit, host_memory_limit)
     if devices is None:
         present = platform is None and target.platform != "cpu"
         devices = hosts * (jax.local_device_count() if present else 1)
@@ -83,4 +83,4 @@ def plan_quantization(
         hosts=hosts,
         layer_parallel=layer_parallel,
     )
-    return plan.make(job)
+    return planner.make(job)

@@ -12,8 +12,8 @@ import numpy as np
 from jaxcomp.checkpoint import program_file
 from jaxcomp.checkpoint.locations import Location, locate
 from jaxcomp.graph import hosts, probe
+from jaxcomp.graph.compressed import Compressed, as_compressed
 from jaxcomp.graph.inputs import Inputs, is_array
-from jaxcomp.graph.model import Compressed, as_compressed
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.checkpoint import identity, skeleton
+from jaxcomp.checkpoint import fingerprint, tree_json
 from jaxcomp.graph import paths
-from jaxcomp.graph.model import Compressed, Masks
+from jaxcomp.graph.compressed import Compressed, Masks
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 
@@ -77,7 +77,7 @@ def _decode_masks(rows: list[list[Any]]) -> Masks:
 
 def encode(model: Compressed, params: PyTree) -> tuple[Manifest, dict[str, Any]]:
     """Returns a model's manifest, and the arrays to store beside it."""
-    encoder = skeleton.Encoder()
+    encoder = tree_json.Encoder()
     tree = encoder.encode(model.join(*model.split(params)))
     joined = encoder.joined()
     if not joined and not encoder.apart:
@@ -91,7 +91,7 @@ def encode(model: Compressed, params: PyTree) -> tuple[Manifest, dict[str, Any]]
         unsigned=sorted(model.unsigned),
         unquantized=dict(model.unquantized),
         kept=_encode_masks(model.kept),
-        identity=identity.record(model, params),
+        identity=fingerprint.record(model, params),
         by_step=_encode_masks(model.by_step),
     )
     return manifest, joined | encoder.apart
@@ -101,7 +101,7 @@ def decode(manifest: Manifest, original: Apply, like: PyTree) -> tuple[Compresse
     """Returns the model, and its params with a `Slot` for each array."""
     model = Compressed(
         original,
-        example=identity.example(manifest.identity),
+        example=fingerprint.example(manifest.identity),
         state=frozenset(manifest.state),
         quantized=manifest.quantized,
         unsigned=frozenset(manifest.unsigned),
@@ -109,7 +109,7 @@ def decode(manifest: Manifest, original: Apply, like: PyTree) -> tuple[Compresse
         kept=_decode_masks(manifest.kept),
         by_step=_decode_masks(manifest.by_step),
     )
-    weights, quantizers = model.split(skeleton.decode(manifest.params))
+    weights, quantizers = model.split(tree_json.decode(manifest.params))
     if like is not None:
         leaves = paths.flatten(weights)
         _check_leaves(model, leaves, paths.flatten(like))
@@ -129,7 +129,7 @@ def _check_leaves(model: Compressed, saved: Mapping[str, Any], like: Mapping[str
     if extra := sorted(saved.keys() - like.keys()):
         raise ValueError(f"{problem} it also has {extra}.")
     for name, leaf in saved.items():
-        if isinstance(leaf, skeleton.Slot) and leaf.key:
+        if isinstance(leaf, tree_json.Slot) and leaf.key:
             leaf = dataclasses.replace(leaf, shape=leaf.shape[:-1])
         shape, expected = (
             getattr(x, "shape", ()) for x in (model.full_size(name, leaf), like[name])

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import NamedSharding, Sharding
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.model import Compressed, has_quantizers
+from jaxcomp.graph.compressed import Compressed, has_quantizers
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.numerics.quantized_array import QuantizedArray
 

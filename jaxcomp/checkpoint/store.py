@@ -10,12 +10,12 @@ import numpy as np
 from etils import epath
 from jax.sharding import Sharding
 
-from jaxcomp.checkpoint import arrays, identity, manifest, saves
+from jaxcomp.checkpoint import arrays, fingerprint, manifest, saves
 from jaxcomp.checkpoint.locations import Location, locate
 from jaxcomp.checkpoint.manifest import VERSION, Manifest
 from jaxcomp.checkpoint.shardings import shardings_of
-from jaxcomp.checkpoint.skeleton import Slot
-from jaxcomp.graph.model import Compressed, as_compressed
+from jaxcomp.checkpoint.tree_json import Slot
+from jaxcomp.graph.compressed import Compressed, as_compressed
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned
@@ -133,7 +133,7 @@ class Saved:
             held = {k: {r: learned.from_plain(s) for r, s in v.items()} for k, v in plain.items()}
             params = model.join(weights, held)
         recorded = self.settings.identity
-        if verify and recorded and (how := identity.difference(recorded, model, params)):
+        if verify and recorded and (how := fingerprint.difference(recorded, model, params)):
             raise ValueError(
                 f"The checkpoint {self._path.parent} is for another model than the one given: {how}"
             )

@@ -11,7 +11,10 @@ import jax
 
 from jaxcomp import memory
 from jaxcomp.cli import kernels, processes, terminal
-from jaxcomp.llm import checksums, files, generation, heap, quantization, scoring
+from jaxcomp.llm import malloc, scoring
+from jaxcomp.llm.io import checksums, files
+from jaxcomp.llm.job.run import quantize
+from jaxcomp.llm.models import generation
 from jaxcomp.ptq.recipe import Recipe
 
 _MOST_NOTES = 5
@@ -64,10 +67,10 @@ def _options(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]
 
 def _quantize(args: argparse.Namespace) -> str:
     recipe = Recipe.of(args.scheme, args.method, **_options(args, _RECIPE))
-    heap.use_one_arena()
+    malloc.use_one_arena()
     processes.start(args)
     options = _options(args, (*_JOB, "column", "seed", "restart"))
-    report = quantization.quantize(
+    report = quantize(
         args.model, args.out, recipe, text=args.calibration, track=terminal.track, **options
     )
     if report is None:

@@ -6,7 +6,7 @@ import os
 
 import jax
 
-from jaxcomp.llm import cluster
+from jaxcomp.llm.job import distributed
 
 
 def start(args: argparse.Namespace) -> None:
@@ -19,7 +19,7 @@ def start(args: argparse.Namespace) -> None:
     if all(given) and not args.coordinator.rpartition(":")[2].isdecimal():
         raise ValueError(f"--coordinator is ADDRESS:PORT, not {args.coordinator!r}.")
     if not any(given) and not jax.distributed.is_initialized() and (hosts := _pod_hosts()) > 1:
-        raise ValueError(cluster.unjoined(hosts))
+        raise ValueError(distributed.unjoined(hosts))
     if args.devices:
         with contextlib.suppress(RuntimeError):  # The devices exist already.
             jax.config.update("jax_num_cpu_devices", max(args.devices // args.hosts, 1))

@@ -10,7 +10,7 @@ import optax
 from flax.core import FrozenDict
 
 from jaxcomp.coreset.reading import Reader, check_pair, in_evaluation_mode
-from jaxcomp.graph.model import has_quantizers
+from jaxcomp.graph.compressed import has_quantizers
 
 
 def distillation_loss(

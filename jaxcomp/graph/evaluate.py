@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph import compat, narrow, pointwise
-from jaxcomp.graph.narrow import Kept
+from jaxcomp.graph import compat, pointwise
+from jaxcomp.graph.pruning import narrow
+from jaxcomp.graph.pruning.narrow import Kept
 from jaxcomp.graph.trace import Graph, Loop, Node, Value, walk
 
 # A hook runs in a node's place, given a function that would run the node, and its operands.

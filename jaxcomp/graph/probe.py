@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts
+from jaxcomp.graph.compressed import Compressed
 from jaxcomp.graph.evaluate import evaluate
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.graph.model import Compressed
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Graph, trace, walk
 

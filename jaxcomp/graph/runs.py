@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts
-from jaxcomp.graph.model import Quantizers
+from jaxcomp.graph.compressed import Quantizers
 from jaxcomp.numerics import learned_width
 
 # Shares of a family's largest group. A moving average takes pruned groups under both, in time.

@@ -11,14 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.model import Compressed
-from jaxcomp.llm import batching, decoder, heap, texts
-from jaxcomp.llm.batching import Tokens
-from jaxcomp.llm.checkpoint import Checkpoint
-from jaxcomp.llm.config import Config
-from jaxcomp.llm.decoder import Params
+from jaxcomp.graph.compressed import Compressed
+from jaxcomp.llm import malloc
+from jaxcomp.llm.data import batching, texts
+from jaxcomp.llm.data.batching import Tokens
+from jaxcomp.llm.data.tokenizer import Tokenizer
+from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.models import decoder
+from jaxcomp.llm.models.decoder import Params
+from jaxcomp.llm.models.spec import Config
 from jaxcomp.llm.progress import Track, silently
-from jaxcomp.llm.tokenizer import Tokenizer
 
 WINDOWS = 32
 # Logits are made for this many tokens at a time, since each has a whole vocabulary of them.
@@ -59,7 +61,7 @@ def score(batches: Sequence[Tokens], model: Hidden, reference: Hidden | None = N
             totals += np.sum(
                 np.array(_losses(configs, ends, states, targets)), 1, where=rows < real.sum()
             )
-            heap.trim()
+            malloc.trim()
         count += int(real.sum())
     if not count:
         raise ValueError("No sequence has a second token, so there is nothing to predict.")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 
 from jaxcomp.graph import paths
-from jaxcomp.llm import serving
-from jaxcomp.llm.checkpoint import prefix
-from jaxcomp.llm.config import Config
+from jaxcomp.llm.io import serving
+from jaxcomp.llm.io.reader import prefix
+from jaxcomp.llm.models.spec import Config
 from jaxcomp.llm.progress import LOG
 
 _HEAD = "lm_head"

@@ -15,9 +15,9 @@ import jax
 import jaxcomp
 from jaxcomp.checkpoint import store
 from jaxcomp.graph import paths
-from jaxcomp.graph.groups import Groups
+from jaxcomp.graph.compressed import Compressed
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.graph.model import Compressed
+from jaxcomp.graph.pruning.groups import Groups
 from jaxcomp.graph.trace import Apply, trace
 from jaxcomp.report.summary import Summary
 

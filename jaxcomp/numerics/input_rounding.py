@@ -6,7 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.numerics import schemes
+from jaxcomp.numerics import formats
 from pallas_kernels.grids import Grid
 
 
@@ -34,7 +34,7 @@ class InputRounding:
             x = x / self.smoothing
         if self.grid is not None:
             if self.scale is None:
-                scale = schemes.symmetric_scale(abs(x).max(-1, keepdims=True), self.grid, x.dtype)
+                scale = formats.symmetric_scale(abs(x).max(-1, keepdims=True), self.grid, x.dtype)
             else:
                 scale = self.scale.astype(x.dtype)
             x = self.grid.nearest(x / scale) * scale

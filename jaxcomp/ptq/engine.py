@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import paths
+from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.graph.products import Product
 from jaxcomp.numerics.quantized_array import QuantizedArray
-from jaxcomp.ptq import held, layers, spread, statistics
-from jaxcomp.ptq.layers import Layer, LayerReport
+from jaxcomp.ptq import fallbacks, sharding, statistics, store
+from jaxcomp.ptq.fallbacks import Layer, LayerReport
 from jaxcomp.ptq.passes import Pass, Tracer
-from jaxcomp.ptq.program import Key, Reply, Stop
 from jaxcomp.ptq.recipe import Recipe
+from jaxcomp.ptq.stages import Key, Reply, Stop
 from jaxcomp.ptq.statistics import Statistics
 
 Stacks = dict[Key, list[jax.Array]]
@@ -103,7 +103,7 @@ class _Run:
     ) -> None:
         self._recipe, self._repeated = recipe, repeated
         self._unsmoothed, self._rename = unsmoothed, rename
-        self._meshes, self._params = spread.Meshes(), paths.flatten(params)
+        self._meshes, self._params = sharding.Meshes(), paths.flatten(params)
         self._leaves = self._meshes.inward(self._params)
         self._done: dict[Key, Layer] = {}
         # For layers that run several times: their statistics, and then their rounded weights.
@@ -169,7 +169,9 @@ class _Run:
     def _stacks(self, stop: Stop) -> Stacks:
         with self._meshes.automatic():
             return {
-                (name, index): _wait(layers.matrices_of(p.rows, p.shape, self._leaves[name], index))
+                (name, index): _wait(
+                    fallbacks.matrices_of(p.rows, p.shape, self._leaves[name], index)
+                )
                 for (name, index), p in zip(stop.keys, stop.products, strict=True)
             }
 
@@ -196,7 +198,7 @@ class _Run:
         stack, outputs, inputs = stop.products[0].shape
         rows = 0 if exact is None else inputs if weights is None else outputs
         data = [
-            each and self._meshes.inward([*map(held.fetch, each.data)]) for each in (stop, exact)
+            each and self._meshes.inward([*map(store.fetch, each.data)]) for each in (stop, exact)
         ]
         with self._meshes.automatic():
             total = stop.add(total or statistics.empty(stack, inputs, rows), *data, weights)
@@ -207,7 +209,7 @@ class _Run:
         if stop.keys[0][0] in self._unsmoothed:
             recipe = dataclasses.replace(recipe, smooth=0.0)
         named = {(self._rename(name), index): stack for (name, index), stack in stacks.items()}
-        solved = layers.quantize_readers(recipe, named, seen, stop.products[0].is_plain)
+        solved = fallbacks.quantize_readers(recipe, named, seen, stop.products[0].is_plain)
         self._done |= {key: layer for key, (layer, _) in zip(stacks, solved, strict=True)}
         return {key: dense for key, (_, dense) in zip(stacks, solved, strict=True)}
 
@@ -218,12 +220,12 @@ class _Run:
         with self._meshes.automatic():
             for index in np.ndindex(*(leaf.shape[axis] for axis in sorted(product.view.index))):
                 if (key := (name, index)) not in self._done:
-                    stacks = {key: layers.matrices_of(product.rows, product.shape, leaf, index)}
-                    ((self._done[key], _),) = layers.quantize_readers(
+                    stacks = {key: fallbacks.matrices_of(product.rows, product.shape, leaf, index)}
+                    ((self._done[key], _),) = fallbacks.quantize_readers(
                         self._recipe, stacks, None, product.is_plain
                     )
                 parts.append(self._done[key])
-            packed = layers.assemble(self._recipe, product, leaf, parts)
+            packed = fallbacks.assemble(self._recipe, product, leaf, parts)
         spec = jax.typeof(self._params[name]).sharding.spec
         rows = [spec[axis] for axis in product.rows]
         words, scale, zero = self._meshes.outward((packed.words, packed.scale, packed.zero), rows)
@@ -236,4 +238,4 @@ class _Run:
 
 @jax.jit
 def _whole_stack(matrices: list[jax.Array]) -> jax.Array:
-    return spread.whole(jnp.stack(matrices))
+    return sharding.whole(jnp.stack(matrices))

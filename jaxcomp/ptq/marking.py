@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxcomp.graph import compat, products, trace
+from jaxcomp.graph import compat, trace
 from jaxcomp.graph.inputs import Inputs
+from jaxcomp.graph.layers import matmul
+from jaxcomp.graph.layers.matmul import Product
+from jaxcomp.graph.layers.weights import find_weights
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.graph.products import Product
 from jaxcomp.graph.trace import Apply, Loop, Node, Value
-from jaxcomp.graph.weights import find_weights
 from jaxcomp.ptq import positions
 from jaxcomp.ptq.positions import Mask
 
@@ -48,7 +49,7 @@ def marks(nodes: Sequence[Node]) -> Iterator[tuple[Node, Value]]:
     for node in nodes:
         if node.primitive == "name" and node.params["name"] == _MARK:
             mark = node.outputs[0]
-        elif mark is not None and node.primitive in products.PRIMITIVES:
+        elif mark is not None and node.primitive in matmul.PRIMITIVES:
             yield node, mark
             mark = None
 

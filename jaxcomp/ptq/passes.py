@@ -9,11 +9,11 @@ from typing import Any
 import jax
 
 from jaxcomp.graph.inputs import Inputs, is_array
+from jaxcomp.graph.layers.weights import Weights, find_weights
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply, Graph, trace
-from jaxcomp.graph.weights import Weights, find_weights
-from jaxcomp.ptq.held import Held, Store
-from jaxcomp.ptq.program import Program, Reply, Stop
+from jaxcomp.ptq.stages import Program, Reply, Stop
+from jaxcomp.ptq.store import Held, Store
 
 
 @dataclasses.dataclass

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph import compat, pointwise, products
-from jaxcomp.graph.products import Product
+from jaxcomp.graph import compat, pointwise
+from jaxcomp.graph.layers import matmul
+from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.trace import Node, Value
 
 Mask = jax.Array | None
@@ -32,9 +33,9 @@ def follow(node: Node, masks: list[Mask], operands: list[Any], results: list[Any
 
 def of_tokens(product: Product, real: jax.Array) -> jax.Array:
     """Returns [stack or 1, tokens] to go with `product.tokens`, given the mask of its input."""
-    if product.node.primitive == products.CONV:
+    if product.node.primitive == matmul.CONV:
         return _conv_positions(product.node, real).reshape(1, -1)
-    if product.node.primitive == products.RAGGED:
+    if product.node.primitive == matmul.RAGGED:
         return _whole(real.any(1))[None]
     tokens = _whole(real.any(product.input_axes(product.summed), keepdims=True))
     stacked = product.input_axes(product.stacked)
@@ -286,9 +287,9 @@ _GROUPS: dict[_Rule, Any] = {
     _largest: ["top_k"],
     _gathered: ["gather"],
     _scattered: [f"scatter{how}" for how in ("", "-add", "-max", "-min", "-mul", "-sub")],
-    _dense: [products.DENSE],
-    _ragged: [products.RAGGED],
-    _conv: [products.CONV],
+    _dense: [matmul.DENSE],
+    _ragged: [matmul.RAGGED],
+    _conv: [matmul.CONV],
     _pooled: [f"reduce_window{how}" for how in ("", "_max", "_min", "_sum")],
     _padded: ["pad"],
 }

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import paths
+from jaxcomp.graph.compressed import as_compressed
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.graph.model import as_compressed
+from jaxcomp.graph.layers.matmul import Product
+from jaxcomp.graph.layers.weights import Weights
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.graph.products import Product
 from jaxcomp.graph.trace import Apply
-from jaxcomp.graph.weights import Weights
-from jaxcomp.ptq import engine, marking, padding, spread
+from jaxcomp.ptq import engine, marking, padding, sharding
 from jaxcomp.ptq.engine import Batch
-from jaxcomp.ptq.layers import LayerReport
+from jaxcomp.ptq.fallbacks import LayerReport
 from jaxcomp.ptq.passes import Tracer
 from jaxcomp.ptq.recipe import GroupSize, Recipe
 from pallas_kernels.backend import Implementation
@@ -103,7 +103,7 @@ def quantize(
         raise ValueError("batches is empty. Even rtn needs one, to find the layers.")
 
     tracer, placed = Tracer(model, model.state), (params, examples[0].arrays())
-    with spread.on_mesh_of(placed):
+    with sharding.on_mesh_of(placed):
         weights = tracer.trace(params, examples[0]).weights
     excluded = paths.matching(exclude, [*weights.by_leaf(), *weights.reasons])
     reasons = {n: r for n, r in _reasons(weights, recipe).items() if n not in excluded}
@@ -114,13 +114,13 @@ def quantize(
     _check_groups(recipe, {name: product.shape[2] for name, product in chosen.items()})
 
     used = examples if recipe.needs_data else examples[:1]
-    with spread.on_mesh_of(placed):
+    with sharding.on_mesh_of(placed):
         graphs = [tracer.trace(params, inputs).graph for inputs in used]
     if recipe.needs_data and (masks := padding.masks_of(mask, used, graphs)):
         tracer = Tracer(marking.marked(model, model.state, chosen), model.state)
         used = [Inputs((x.args, x.kwargs, real), {}) for x, real in zip(used, masks, strict=True)]
     streams = [Batch(inputs, inputs if recipe.correction else None) for inputs in used]
-    with spread.on_mesh_of(placed):
+    with sharding.on_mesh_of(placed):
         result = engine.run(tracer, recipe, params, streams, chosen)
     for row in result.reports if report else ():
         report(row)  # type: ignore[misc]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Literal
 
-from jaxcomp.numerics.schemes import SCHEMES, Scheme
+from jaxcomp.numerics.formats import SCHEMES, Scheme
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation
 

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxcomp.graph import hosts, products, trace
+from jaxcomp.graph import hosts, trace
 from jaxcomp.graph.inputs import Inputs, is_array
+from jaxcomp.graph.layers import matmul
 from jaxcomp.graph.trace import Graph, Node, Value
 
 # An additive mask hides a position with a number at most this.
 _HIDING = -1e4
 # Sparse data with at most this many nonzeros has blanks and copies by chance.
 _FEW = 32
-_LOOKUPS = (*products.PRIMITIVES, "gather")
+_LOOKUPS = (*matmul.PRIMITIVES, "gather")
 
 
 def of_padding(batches: list[Inputs], graphs: list[Graph]) -> Iterator[str]:
@@ -82,14 +83,14 @@ def _position_axes(value: Value, graph: Graph) -> list[int]:
     """An input's axes, after the first, along which its first layers see separate tokens."""
     kept: Counter[int] = Counter()
     shape, layers = value.shape, 0
-    for node, kinds, is_layer in _uses(value, graph, products.PRIMITIVES):
+    for node, kinds, is_layer in _uses(value, graph, matmul.PRIMITIVES):
         if node.primitive == "scan_slice":
             kept |= Counter(node.inputs[0].shape[:1])
         elif is_layer:
             place, summed, layers = kinds.index("own"), [1], layers + 1
-            if node.primitive != products.RAGGED:
+            if node.primitive != matmul.RAGGED:
                 numbers = node.params["dimension_numbers"]
-                summed = numbers[0][place] if node.primitive == products.DENSE else numbers[0][1:2]
+                summed = numbers[0][place] if node.primitive == matmul.DENSE else numbers[0][1:2]
             sizes = (n for i, n in enumerate(node.inputs[place].shape) if i not in summed and n > 1)
             kept |= Counter(sizes) - Counter(shape[:1])
     axes = [i for i, n in enumerate(shape) if i and shape[1 : i + 1].count(n) <= kept[n]]

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.ptq import spread
+from jaxcomp.ptq import sharding
 
 _LARGEST_EXPONENT = 8
 
@@ -25,4 +25,4 @@ def factors(peaks: jax.Array, weights: list[jax.Array], alpha: float) -> jax.Arr
     exponent = alpha * jnp.log2(peaks) - (1 - alpha) * jnp.log2(weight_peaks.astype(jnp.float32))
     exponent = jnp.where(live, exponent - exponent.mean(where=live), 0)
     exponent = jnp.rint(exponent).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).astype(jnp.int32)
-    return spread.whole(jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32))
+    return sharding.whole(jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.graph.products import Product
-from jaxcomp.ptq import spread
+from jaxcomp.graph.layers.matmul import Product
+from jaxcomp.ptq import sharding
 
 _STRIP, _MOST_STRIPS = 192, 8
 
@@ -46,7 +46,7 @@ def drift_rows(outputs: int, inputs: int, readers: int) -> int:
 @jax.jit(static_argnums=(0, 1, 2))
 def empty(stack: int, n: int, drift_rows: int) -> Statistics:
     def zeros(*shape: int) -> jax.Array:
-        return spread.split(jnp.zeros((spread.count() * stack, *shape), jnp.float32))
+        return sharding.split(jnp.zeros((sharding.count() * stack, *shape), jnp.float32))
 
     strips = [zeros(stop - start, n - start) for start, stop in edges(n)]
     return Statistics(strips, zeros(drift_rows, n) if drift_rows else None, zeros(n), zeros())
@@ -59,8 +59,8 @@ def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
 def _shared_out(tokens: jax.Array) -> jax.Array:
     """Turns [stack, tokens, inputs] into a stack for each device, with its share of the tokens."""
     stack, _, n = tokens.shape
-    shares = spread.padded(tokens, 1).reshape(stack, spread.count(), -1, n).swapaxes(0, 1)
-    return spread.split(shares.reshape(-1, *shares.shape[2:]))
+    shares = sharding.padded(tokens, 1).reshape(stack, sharding.count(), -1, n).swapaxes(0, 1)
+    return sharding.split(shares.reshape(-1, *shares.shape[2:]))
 
 
 def add(
@@ -102,24 +102,24 @@ def add(
         drift += _product("sti,stj->sij", error, x)
     peaks = jnp.maximum(total.peaks, abs(x).max(1).astype(jnp.float32))
     tokens = total.tokens + x.any(2).sum(1, jnp.float32)
-    return jax.tree.map(spread.split, Statistics(strips, drift, peaks, tokens))
+    return jax.tree.map(sharding.split, Statistics(strips, drift, peaks, tokens))
 
 
 def combined(total: Statistics) -> Statistics:
     """Adds up the devices' sums. This is the only time that they cross between devices."""
-    return total if spread.count() == 1 else _combined(total)
+    return total if sharding.count() == 1 else _combined(total)
 
 
 @jax.jit
 def _combined(total: Statistics) -> Statistics:
-    parts = jax.tree.map(lambda part: part.reshape(spread.count(), -1, *part.shape[1:]), total)
+    parts = jax.tree.map(lambda part: part.reshape(sharding.count(), -1, *part.shape[1:]), total)
     # Each device's peaks travel in a slot of their own, so that one sum carries everything.
-    slots = parts.peaks[:, None] * jnp.eye(spread.count())[..., None, None]
-    sums = jax.tree.map(lambda part: spread.whole(part.sum(0)), parts._replace(peaks=slots))
+    slots = parts.peaks[:, None] * jnp.eye(sharding.count())[..., None, None]
+    sums = jax.tree.map(lambda part: sharding.whole(part.sum(0)), parts._replace(peaks=slots))
     sums = sums._replace(peaks=sums.peaks.max(0))
-    result = spread.whole(sums)
+    result = sharding.whole(sums)
     if sums.drift is not None and sums.drift.shape[1] < sums.drift.shape[2]:
-        return result._replace(drift=spread.split(sums.drift, 1))
+        return result._replace(drift=sharding.split(sums.drift, 1))
     return result
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.groups import Groups
+from jaxcomp.graph.pruning.groups import Groups
 from jaxcomp.numerics.counts import whole_number
 
 

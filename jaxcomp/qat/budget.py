@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts
-from jaxcomp.graph.groups import Groups, widths_without
-from jaxcomp.graph.model import Quantizers
+from jaxcomp.graph.compressed import Quantizers
+from jaxcomp.graph.pruning.groups import Groups, widths_without
 from jaxcomp.numerics import learned_bits, learned_width
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
 from jaxcomp.qat.selection import Selector

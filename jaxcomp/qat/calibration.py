@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts, paths
+from jaxcomp.graph.compressed import Compressed
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.graph.layers import Layer
-from jaxcomp.graph.model import Compressed
+from jaxcomp.graph.layers.find import Layer
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.numerics import learned_bits, learned_step
 from jaxcomp.numerics.learned_bits import LearnedBits

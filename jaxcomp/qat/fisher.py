@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.groups import Groups, sum_by_group
+from jaxcomp.graph.pruning.groups import Groups, sum_by_group
 from jaxcomp.numerics.learned_bits import levels
 from jaxcomp.qat.widths import Slots
 

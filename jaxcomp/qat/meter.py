@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.groups import Groups, full_widths
-from jaxcomp.graph.model import Quantizers, in_role
+from jaxcomp.graph.compressed import Quantizers, in_role
+from jaxcomp.graph.pruning.groups import Groups, full_widths
 from jaxcomp.numerics import learned
 from jaxcomp.qat.widths import Slots
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.groups import Groups, family_numbers, spread, sum_by_group
-from jaxcomp.graph.model import Quantizers
+from jaxcomp.graph.compressed import Quantizers
+from jaxcomp.graph.pruning.groups import Groups, family_numbers, spread, sum_by_group
 from jaxcomp.numerics import learned, learned_bits
 from jaxcomp.qat.widths import Slots
 from pallas_kernels.fake_quant import reference

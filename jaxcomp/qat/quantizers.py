@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxcomp.graph import paths
+from jaxcomp.graph.compressed import Quantizers, as_compressed
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.graph.layers import Layer, edge_layers
-from jaxcomp.graph.model import Quantizers, as_compressed
+from jaxcomp.graph.layers.find import Layer, edge_layers
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.placement import sharding_like
 from jaxcomp.graph.trace import Apply

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcomp.graph.model import Quantizers
+from jaxcomp.graph.compressed import Quantizers
 from jaxcomp.numerics import learned, learned_root, learned_width
 from jaxcomp.numerics.learned_step import Codes
 

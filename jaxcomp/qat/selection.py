@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts
-from jaxcomp.graph.groups import Groups, family_numbers, full_widths, widths_without
-from jaxcomp.graph.model import Quantizers
+from jaxcomp.graph.compressed import Quantizers
+from jaxcomp.graph.pruning.groups import Groups, family_numbers, full_widths, widths_without
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.meter import Meter
 from jaxcomp.qat.widths import Slots

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.groups import (
+from jaxcomp.graph.compressed import Quantizers, has_quantizers, in_role, read_quantizers
+from jaxcomp.graph.paths import PyTree
+from jaxcomp.graph.pruning.groups import (
     Groups,
     check_leaves,
     check_offsets,
@@ -18,8 +20,6 @@ from jaxcomp.graph.groups import (
     spread,
     widths_without,
 )
-from jaxcomp.graph.model import Quantizers, has_quantizers, in_role, read_quantizers
-from jaxcomp.graph.paths import PyTree
 from jaxcomp.numerics import learned, learned_bits, learned_width
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
 from jaxcomp.qat import fisher, published, scalars, support

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import optax
 
-from jaxcomp.graph.groups import Groups
+from jaxcomp.graph.pruning.groups import Groups
 from jaxcomp.qat import scalars
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.budget import Budget

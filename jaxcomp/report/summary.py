@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.grouping import build_groups
+from jaxcomp.graph.compressed import as_compressed
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.graph.model import as_compressed
+from jaxcomp.graph.pruning.find_groups import build_groups
+from jaxcomp.graph.pruning.work import of_layers, of_others
 from jaxcomp.graph.trace import Apply
-from jaxcomp.graph.work import of_layers, of_others
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.report import render

@@ -14,8 +14,8 @@ import pytest
 
 import jaxcomp
 from jaxcomp.cli import arguments, main, processes
-from jaxcomp.llm import output
-from jaxcomp.numerics.schemes import SCHEMES
+from jaxcomp.llm.io import staging
+from jaxcomp.numerics.formats import SCHEMES
 from tests import tiny_llm
 
 
@@ -188,7 +188,7 @@ def test_only_a_finished_result_replaces_only_an_earlier_one(model, tmp_path, re
     rtn += ("--restart",)
     full = OSError(errno.ENOSPC, "No space left on device")
     monkeypatch.setattr(
-        output.Draft, "write_shard", mock.Mock(side_effect=[full, KeyboardInterrupt])
+        staging.Draft, "write_shard", mock.Mock(side_effect=[full, KeyboardInterrupt])
     )
     assert "nothing was changed: [Errno 28] No space left" in refusal(model, *rtn)
     assert "interrupted" in refusal(model, *rtn, status=130)

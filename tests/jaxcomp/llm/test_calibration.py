@@ -3,10 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from jaxcomp.llm import calibration, generation, repeats, texts
-from jaxcomp.llm.checkpoint import Checkpoint
+from jaxcomp.llm.data import calibration, repeats, texts
+from jaxcomp.llm.data.tokenizer import Tokenizer
+from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.models import generation
 from jaxcomp.llm.progress import silently
-from jaxcomp.llm.tokenizer import Tokenizer
 from tests import tiny_llm
 from tests.tiny_llm import TEXT
 

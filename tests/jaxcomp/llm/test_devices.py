@@ -12,7 +12,8 @@ import pytest
 
 import jaxcomp
 from jaxcomp.graph import paths
-from jaxcomp.llm import blocks, scoring
+from jaxcomp.llm import scoring
+from jaxcomp.llm.job import block
 from tests import tiny_llm
 from tests.tiny_llm import quantize
 
@@ -78,24 +79,24 @@ def test_two_processes_stop_together_and_go_on(model, one, tmp_path):
 # One line for both hosts: in JAX 0.12.1, Gloo hangs if their tracebacks' line numbers differ.
 MAIN = "import sys, jaxcomp.cli; exec(sys.argv.pop(1)); sys.exit(jaxcomp.cli.main())"
 FULL_DISK_AT_BLOCK_2 = """
-from jaxcomp.llm import activations
-def save(folder, arrays, real=activations.save):
+from jaxcomp.llm.job import snapshots
+def save(folder, arrays, real=snapshots.save):
     if folder.name == "after-2":
         raise OSError(28, "No space left on device")
     real(folder, arrays)
-activations.save = save
+snapshots.save = save
 """
 
 
 def test_layer_parallel_solves_each_block_on_its_own_device(model, one, tmp_path):
-    real, used = blocks.BlockSolver.__call__, {}
+    real, used = block.BlockSolver.__call__, {}
 
     def watched(*args):
         block = real(*args)
         used[block.number] = {d for leaf in jax.tree.leaves(block.params) for d in leaf.devices()}
         return block
 
-    with mock.patch.object(blocks.BlockSolver, "__call__", watched):
+    with mock.patch.object(block.BlockSolver, "__call__", watched):
         for devices in (1, 3):
             out = tmp_path / str(devices)
             assert quantize(model, out, *OPTIONS, "--layer-parallel", "--devices", devices) == 0

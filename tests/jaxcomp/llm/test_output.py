@@ -12,16 +12,8 @@ import safetensors.numpy
 
 import jaxcomp
 from jaxcomp.cli import main
-from jaxcomp.llm import (
-    activations,
-    blocks,
-    checksums,
-    destination,
-    files,
-    output,
-    shelves,
-    workspace,
-)
+from jaxcomp.llm.io import checksums, destination, files, staging
+from jaxcomp.llm.job import block, offload, resume, snapshots
 from tests import tiny_llm
 from tests.tiny_llm import quantize, shards
 
@@ -57,7 +49,7 @@ def partial(tmp_path):
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr(blocks.BlockSolver, "__call__", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(block.BlockSolver, "__call__", mock.Mock(side_effect=KeyboardInterrupt))
 
 
 def test_a_result_of_format_1_is_read_and_recognised(model, out, tmp_path, capsys, no_work):
@@ -157,7 +149,7 @@ def test_an_odd_path_resumes(tmp_path, monkeypatch):
     name = "run[1] *?{a}%20#|\\é日本".ljust(250, "x")
     model = tiny_llm.write(tmp_path / "model [1]*")
     (tmp_path / "link").symlink_to(out := model / name)
-    with mock.patch.object(output.Draft, "publish", side_effect=KeyboardInterrupt):
+    with mock.patch.object(staging.Draft, "publish", side_effect=KeyboardInterrupt):
         assert quantize(model, tmp_path / "link", *RTN) == 130
     assert quantize(model, tmp_path / "link", *RTN) == 0
     assert tiny_llm.report(out)["resumed_after"] == 2 and not [*model.glob(".*")]
@@ -167,15 +159,15 @@ def test_an_odd_path_resumes(tmp_path, monkeypatch):
 
 
 def test_activations_that_orbax_left_unmerged_are_read(partial):
-    expected = dict(activations.load(save := partial / "after-1"))
+    expected = dict(snapshots.load(save := partial / "after-1"))
     shutil.rmtree(save / "last" / "d")  # As in the first release, under a path with brackets.
     (save / "last" / "manifest.ocdbt").unlink()
-    np.testing.assert_equal(dict(activations.load(save)), expected)
+    np.testing.assert_equal(dict(snapshots.load(save)), expected)
 
 
 def test_the_working_folder_takes_a_result(model, out, monkeypatch):
     monkeypatch.chdir(out)
-    assert workspace.Workspace(out).folder.parent == out
+    assert resume.Workspace(out).folder.parent == out
     assert quantize(model, ".", *RTN) == 0
     assert sorted(os.listdir()) == files.visible(out)
     assert tiny_llm.report(Path())["settings"]["method"] == "rtn"
@@ -211,8 +203,8 @@ def test_the_earlier_result_outlives_every_failure(model, out, capsys):
 
 
 def test_activations_count_as_saved_only_once_they_read_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(activations, "_checksum", mock.Mock(side_effect=[0, 1]))
-    space, shelf = workspace.Workspace(tmp_path / "out"), shelves.Shelf("host", None, tmp_path)
+    monkeypatch.setattr(snapshots, "_checksum", mock.Mock(side_effect=[0, 1]))
+    space, shelf = resume.Workspace(tmp_path / "out"), offload.Shelf("host", None, tmp_path)
     space.folder.mkdir()
     with pytest.raises(ValueError, match="a checksum differs"):
         space.save(1, {"exact_0": shelf.hold(np.ones((2, 2), np.float32))}, 0)

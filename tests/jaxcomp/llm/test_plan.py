@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import llamas
 from jaxcomp.cli import main
-from jaxcomp.llm import machine
+from jaxcomp.llm.memory import limits
 from jaxcomp.memory import plan_quantization
 from tests import tiny_llm
 
@@ -87,18 +87,16 @@ def test_a_large_model_is_asked_for_text(large, capsys):
 
 
 def test_processes_on_one_machine_share_its_memory():
-    assert (
-        machine.describe("cpu", processes=4).host_limit == machine.describe("cpu").host_limit // 4
-    )
+    assert limits.describe("cpu", processes=4).host_limit == limits.describe("cpu").host_limit // 4
 
 
 def test_sizes():
-    assert [*map(machine.parse_size, ["8GiB", "1.5 GB", "300mb", "7B", 9])] == [
+    assert [*map(limits.parse_size, ["8GiB", "1.5 GB", "300mb", "7B", 9])] == [
         *(2**33, 1_500_000_000, 300_000_000, 7, 9)
     ]
     for size in ("8", "8G", "0GB", "-1GB", "", 1.5):
         with pytest.raises(ValueError, match="such as 8GiB"):
-            machine.parse_size(size)
+            limits.parse_size(size)
 
 
 @pytest.mark.parametrize(
@@ -110,4 +108,4 @@ def test_a_control_group_caps_the_host(tmp_path, line, file):
     for name, text in (files | {"proc/self/cgroup": f"3:cpu:/job\n{line}\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert machine.host_memory(tmp_path) == 1000
+    assert limits.host_memory(tmp_path) == 1000

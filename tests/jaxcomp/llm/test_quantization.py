@@ -7,9 +7,13 @@ import pytest
 import jaxcomp
 from jaxcomp.cli import main
 from jaxcomp.graph import paths
-from jaxcomp.llm import batching, calibration, generation, plan, scoring, serving
-from jaxcomp.llm.checkpoint import Checkpoint
-from jaxcomp.llm.tokenizer import Tokenizer
+from jaxcomp.llm import scoring
+from jaxcomp.llm.data import batching, calibration
+from jaxcomp.llm.data.tokenizer import Tokenizer
+from jaxcomp.llm.io import serving
+from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.memory import planner
+from jaxcomp.llm.models import generation
 from tests import tiny_llm
 from tests.tiny_llm import TEXT, TOKENS
 
@@ -115,7 +119,7 @@ def test_a_model_writes_its_own_text_from_a_seed(model, tmp_path, monkeypatch):
     words = ["quantize", str(model), "--samples", "4", "--length", "64", "--out"]
     assert main([*words, str(tmp_path / "a")]) == 0
     assert tiny_llm.report(tmp_path / "a")["quality"]["held_out"]
-    monkeypatch.setattr(plan, "_MOST_ROWS", 6)  # As a low --memory-limit would.
+    monkeypatch.setattr(planner, "_MOST_ROWS", 6)  # As a low --memory-limit would.
     assert main([*words, str(tmp_path / "b")]) == 0
     assert tiny_llm.shards(tmp_path / "a") == tiny_llm.shards(tmp_path / "b")
 

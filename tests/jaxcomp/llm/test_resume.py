@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from jaxcomp.graph import hosts
-from jaxcomp.llm import activations, blocks, output, plan, shelves, workspace
+from jaxcomp.llm.io import staging
+from jaxcomp.llm.job import block, offload, resume, snapshots
+from jaxcomp.llm.memory import planner
 from tests import tiny_llm
 from tests.tiny_llm import quantize, shards
 
@@ -43,7 +45,7 @@ def stop(model, out, owner, name, call):
 
 @pytest.fixture(scope="module")
 def half(model):
-    return stop(model, model.parent / "half", activations, "save", 2)
+    return stop(model, model.parent / "half", snapshots, "save", 2)
 
 
 @pytest.fixture
@@ -63,8 +65,8 @@ def test_it_goes_on_from_the_last_saved_block(model, whole, partial, tmp_path):
 
 
 def test_finished_work_is_never_done_again(model, whole, tmp_path, capsys):
-    stop(model, tmp_path / "out", output.Draft, "publish", 1)
-    with mock.patch.object(blocks.BlockSolver, "__call__", side_effect=KeyboardInterrupt):
+    stop(model, tmp_path / "out", staging.Draft, "publish", 1)
+    with mock.patch.object(block.BlockSolver, "__call__", side_effect=KeyboardInterrupt):
         assert quantize(model, tmp_path / "out") == 0
         assert quantize(model, tmp_path / "out") == 0
         assert shards(tmp_path / "out") == shards(whole)
@@ -90,7 +92,7 @@ def test_another_job_is_refused(model, partial, tmp_path, capsys):
     ):
         assert quantize(changed, tmp_path / "out", *options) == 1
         assert message in capsys.readouterr().err
-        assert workspace.Workspace(tmp_path / "out").finished() == 1
+        assert resume.Workspace(tmp_path / "out").finished() == 1
     assert quantize(model, tmp_path / "out", "--method", "rtn", "--restart") == 0
     assert not partial.exists()
 
@@ -106,7 +108,7 @@ def test_damaged_progress_is_refused(model, partial, tmp_path, capsys, damaged):
 
 
 def test_a_damaged_save_costs_one_block(model, whole, tmp_path, capsys):
-    partial = stop(model, tmp_path / "out", output.Draft, "publish", 1)
+    partial = stop(model, tmp_path / "out", staging.Draft, "publish", 1)
     shutil.rmtree(partial / "after-2" / "last" / "ocdbt.process_0")
     assert quantize(model, tmp_path / "out") == 1
     assert "Delete that folder" in capsys.readouterr().err
@@ -142,7 +144,7 @@ def test_hosts_that_disagree_are_refused(
 ):
     with (
         mock.patch.object(hosts, function, other),
-        mock.patch.object(workspace.Workspace, "check"),
+        mock.patch.object(resume.Workspace, "check"),
     ):
         assert quantize(model, tmp_path / "out") == 1
     assert message in capsys.readouterr().err and (partial / "after-1").exists()
@@ -152,24 +154,26 @@ def test_two_runs_cannot_share_a_folder(model, partial, tmp_path, capsys):
     with filelock.FileLock(partial / "lock"):
         assert quantize(model, tmp_path / "out", "--restart") == 1
     assert "Another run is writing" in capsys.readouterr().err
-    assert workspace.Workspace(tmp_path / "out").finished() == 1
+    assert resume.Workspace(tmp_path / "out").finished() == 1
 
 
 @pytest.mark.parametrize("rooms", [(0, 0), (0, 300_000)])
 def test_spilling_changes_no_byte(model, whole, tmp_path, monkeypatch, rooms):
-    make, places, chosen = plan.make, shelves.places, []
-    monkeypatch.setattr(plan, "make", lambda job: plan.dataclasses.replace(make(job), _rooms=rooms))
-    monkeypatch.setattr(shelves, "places", lambda *args: chosen.extend(places(*args)) or chosen)
+    make, places, chosen = planner.make, offload.places, []
+    monkeypatch.setattr(
+        planner, "make", lambda job: planner.dataclasses.replace(make(job), _rooms=rooms)
+    )
+    monkeypatch.setattr(offload, "places", lambda *args: chosen.extend(places(*args)) or chosen)
     assert quantize(model, tmp_path / "out") == 0
     assert chosen == ["host" if rooms[1] else "disk", "disk"]
     assert shards(tmp_path / "out") == shards(whole)
 
 
 def test_activations_are_saved_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(activations, "_SMALLEST_PART", 40)
+    monkeypatch.setattr(snapshots, "_SMALLEST_PART", 40)
     arrays = {f"exact_{i}": np.full((2, 3, 2), i, "bfloat16") for i in range(3)}
-    shelf = shelves.Shelf("disk", None, tmp_path)
-    activations.save(tmp_path / "saved", {name: shelf.hold(x) for name, x in arrays.items()})
+    shelf = offload.Shelf("disk", None, tmp_path)
+    snapshots.save(tmp_path / "saved", {name: shelf.hold(x) for name, x in arrays.items()})
     assert sorted(path.name for path in tmp_path.iterdir()) == ["saved"]
     assert sorted(path.name for path in (tmp_path / "saved").iterdir()) == ["0", "last"]
-    np.testing.assert_equal(dict(activations.load(tmp_path / "saved")), arrays)
+    np.testing.assert_equal(dict(snapshots.load(tmp_path / "saved")), arrays)

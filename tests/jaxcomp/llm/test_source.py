@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxcomp
-from jaxcomp.llm import companions
-from jaxcomp.llm.checkpoint import EMBEDDING, Checkpoint
+from jaxcomp.llm.io import companions
+from jaxcomp.llm.io.reader import EMBEDDING, Checkpoint
 from tests import tiny_llm
 
 WEIGHTS = tiny_llm.weights()

@@ -12,9 +12,9 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from jaxcomp.llm import batching, records, texts
-from jaxcomp.llm.checkpoint import Checkpoint
-from jaxcomp.llm.tokenizer import Tokenizer
+from jaxcomp.llm.data import batching, records, texts
+from jaxcomp.llm.data.tokenizer import Tokenizer
+from jaxcomp.llm.io.reader import Checkpoint
 from tests import tiny_llm
 
 RECORDS = [

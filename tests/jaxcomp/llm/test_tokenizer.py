@@ -12,9 +12,10 @@ import transformers
 from packaging.version import Version
 from tokenizers import normalizers, pre_tokenizers, processors
 
-from jaxcomp.llm import generation, texts
-from jaxcomp.llm.checkpoint import Checkpoint
-from jaxcomp.llm.tokenizer import Tokenizer
+from jaxcomp.llm.data import texts
+from jaxcomp.llm.data.tokenizer import Tokenizer
+from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.models import generation
 from tests import tiny_llm
 
 PROBES = ["the quick fox", " the  fox's 2024\n\nbrown", "fox</s>the<new> fox <x>", "cafe\u0301"]

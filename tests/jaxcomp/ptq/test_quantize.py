@@ -8,7 +8,7 @@ import pytest
 
 import jaxcomp
 from jaxcomp.graph import paths
-from jaxcomp.ptq import solver
+from jaxcomp.ptq import gptq
 from jaxcomp.ptq.recipe import Recipe
 from tests.toys import (
     assert_close,
@@ -49,9 +49,9 @@ def test_each_part_of_the_recipe_helps():
 
 
 def test_each_layer_is_solved_on_what_the_quantized_ones_give_it():
-    compiled = solver.solve._cache_size()
+    compiled = gptq.solve._cache_size()
     _, params, report = run(mlp, PARAMS, X, fast=True, damping=0.02)
-    assert solver.solve._cache_size() == compiled + 1
+    assert gptq.solve._cache_size() == compiled + 1
     dense = expanded(params)
     x = jax.nn.relu(mlp({name: dense[name] for name in ("fc1", "fc2")}, X))
     miss = x @ (PARAMS["fc3"]["w"] - dense["fc3"]["w"])
@@ -306,8 +306,8 @@ class Attention(nn.Module):
 
 def test_linen_attention_in_a_scan(tmp_path, monkeypatch):
     factored = []
-    factor = solver.factor
-    monkeypatch.setattr(solver, "factor", lambda *args: factored.append(1) or factor(*args))
+    factor = gptq.factor
+    monkeypatch.setattr(gptq, "factor", lambda *args: factored.append(1) or factor(*args))
     module = nn.scan(
         Attention, variable_axes={"params": 0}, split_rngs={"params": True}, length=2
     )()

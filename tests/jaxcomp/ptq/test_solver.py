@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import jaxcomp
-from jaxcomp.numerics import schemes
-from jaxcomp.ptq import smoothing, solver, triangular
+from jaxcomp.numerics import formats
+from jaxcomp.ptq import gptq, linalg, smoothing
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.statistics import Statistics
 from tests.toys import mean_square, normal
@@ -54,37 +54,37 @@ def test_the_correction_is_the_least_squares_fit_to_the_float_outputs(projection
     noisy = X + 0.5 * normal(3, *X.shape)
     drift = projection @ (X - noisy).T @ noisy
     seen = Statistics([(noisy.T @ noisy)[None]], drift[None], np.ones((1, N)), np.float32([400]))
-    curvature, _ = solver.factor(recipe, seen, 0, None, 1e-6)
+    curvature, _ = gptq.factor(recipe, seen, 0, None, 1e-6)
     best = np.linalg.lstsq(noisy, X @ W)[0]
     assert abs(best - W).max() > 0.5
-    np.testing.assert_allclose(solver.solve(recipe, W.T, None, curvature).values.T, best, atol=0.04)
+    np.testing.assert_allclose(gptq.solve(recipe, W.T, None, curvature).values.T, best, atol=0.04)
 
 
 @pytest.mark.parametrize(
     ("name", "divisor"), [("w4a16", 7.5), ("w8a8", 127.5), ("fp8-dynamic", 448)]
 )
 def test_symmetric_scales(name, divisor):
-    scale, _ = schemes.fit(jnp.array([[[1.0, -3]], [[0, 0]]]), schemes.SCHEMES[name], jnp.float32)
+    scale, _ = formats.fit(jnp.array([[[1.0, -3]], [[0, 0]]]), formats.SCHEMES[name], jnp.float32)
     assert scale[0, 0, 0] == pytest.approx(3 / divisor) and scale[1, 0, 0] > 0
 
 
 def test_an_asymmetric_range_holds_zero():
     groups = jnp.array([[[1.0, 3]], [[-1, 4]]])
-    scale, zero = schemes.fit(groups, schemes.SCHEMES["w4a16-asym"], jnp.float32)
+    scale, zero = formats.fit(groups, formats.SCHEMES["w4a16-asym"], jnp.float32)
     np.testing.assert_allclose(scale.ravel(), [3 / 15, 5 / 15])
     assert zero.ravel().tolist() == [-8, -5]
 
 
 @pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "fp8-dynamic"])
 def test_the_search_never_loses_and_its_scales_can_be_stored(name):
-    scheme, groups, importance = schemes.SCHEMES[name], normal(0, 20, 3, 32), normal(1, 3, 32) ** 2
+    scheme, groups, importance = formats.SCHEMES[name], normal(0, 20, 3, 32), normal(1, 3, 32) ** 2
 
     def loss(scale, zero):
         np.testing.assert_array_equal(scale, scale.astype(jnp.bfloat16).astype(jnp.float32))
         values = (scheme.grid.encode(groups, scale, zero) - zero) * scale
         return ((groups - values) ** 2 * importance).sum(2)
 
-    plain, best = (loss(*schemes.fit(groups, scheme, jnp.bfloat16, i)) for i in (None, importance))
+    plain, best = (loss(*formats.fit(groups, scheme, jnp.bfloat16, i)) for i in (None, importance))
     assert (best <= plain * 1.0001).all() and best.sum() < plain.sum()
 
 
@@ -98,8 +98,8 @@ def test_smoothing_is_the_published_formula_to_the_nearest_power_of_two():
 def test_the_loops_for_a_tpu_agree_with_lapack(n):
     x, rows = normal(0, 2 * n, n), normal(1, 5, n)
     lower = np.linalg.cholesky(x.T @ x)
-    np.testing.assert_allclose(triangular.cholesky_in_a_loop(x.T @ x), lower, atol=1e-3)
-    assert not np.isfinite(triangular.cholesky_in_a_loop(x.T @ x - n * np.eye(n))).all()
+    np.testing.assert_allclose(linalg.cholesky_in_a_loop(x.T @ x), lower, atol=1e-3)
+    assert not np.isfinite(linalg.cholesky_in_a_loop(x.T @ x - n * np.eye(n))).all()
     for transposed, divisor in ((False, lower), (True, lower.T)):
-        quotient = triangular.divide_in_a_loop(rows, lower, transposed)
+        quotient = linalg.divide_in_a_loop(rows, lower, transposed)
         np.testing.assert_allclose(quotient @ divisor, rows, atol=1e-4)

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxcomp
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.ptq import solver, statistics
+from jaxcomp.ptq import gptq, statistics
 from jaxcomp.ptq.passes import Tracer
 from jaxcomp.ptq.recipe import Recipe
 from tests.toys import normal
@@ -85,11 +85,11 @@ def test_only_the_finished_sums_cross_between_devices():
         assert sum("32,32]" in shape for shape, _ in collectives(statistics._combined, sums)) == 1
         seen = statistics.combined(sums)
         np.testing.assert_allclose(seen.strips[0][0], x.T @ x, atol=1e-4)
-        curvature, _ = solver.factor(recipe, seen, 0, None, 0.01)
+        curvature, _ = gptq.factor(recipe, seen, 0, None, 0.01)
         arguments = recipe, split(PARAMS["up"].T), None, curvature
         # Only the errors for the report, which are scalars.
-        assert all("[]" in shape for shape, _ in collectives(solver.solve, *arguments))
-        assert solver.solve(*arguments).words.addressable_shards[0].data.shape == (12, 4)
+        assert all("[]" in shape for shape, _ in collectives(gptq.solve, *arguments))
+        assert gptq.solve(*arguments).words.addressable_shards[0].data.shape == (12, 4)
 
 
 def test_one_explicit_axis_may_split_both_the_batch_and_a_packed_weight():

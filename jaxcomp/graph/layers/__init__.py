@@ -1,0 +1,1 @@
+"""Finds the products of a graph with its weights."""

@@ -1,0 +1,86 @@
+"""Makes a graph multiply by its packed weights as they are, and round the inputs that go with them.
+
+The graph still expands each weight, but under jit what no layer reads is never computed.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.graph import trace
+from jaxcomp.graph.evaluate import NodeHook, Run
+from jaxcomp.graph.layers.matmul import Product
+from jaxcomp.graph.layers.weights import find_weights
+from jaxcomp.graph.trace import Graph, Loop, Node
+from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels import sharding
+from pallas_kernels.packed_matmul import packed_matmul
+
+
+def hooks(
+    graph: Graph, packed: Mapping[str, QuantizedArray], implementation: Any
+) -> dict[Node, NodeHook]:
+    """Returns a hook for each product with a packed weight, or for the scan that holds it."""
+    weights = find_weights(graph)
+
+    def within(nodes: list[Node], counters: dict[Loop, jax.Array]) -> dict[Node, NodeHook]:
+        found: dict[Node, NodeHook] = {}
+        for node in trace.operations(nodes):
+            if node in weights.loops:
+                found[node] = functools.partial(scan, weights.loops[node], counters)
+            elif (product := weights.products.get(node)) and product.view.leaf in packed:
+                array, index = packed[product.view.leaf], product.index(counters)
+                found[node] = functools.partial(_multiply, product, array, index, implementation)
+        return found
+
+    def scan(loop: Loop, counters: dict[Loop, jax.Array], run: Run, operands: list[Any]) -> Any:
+        return run(operands, lambda step: within(loop.nodes, counters | {loop: step}))
+
+    return within(graph.nodes, {})
+
+
+def _multiply(
+    product: Product,
+    array: QuantizedArray,
+    index: tuple[Any, ...],
+    implementation: Any,
+    run: Run,
+    operands: list[Any],
+) -> list[Any]:
+    x, weight = operands[1 - product.position], operands[product.position]
+    rounding = jax.tree.map(lambda leaf: leaf[index], array._inputs)
+    if rounding is not None:
+        x = product.map_tokens(rounding, x)
+    # The kernel rounds a weight to the dtype of `x` alone, so it cannot stand for a 16-bit weight
+    # that the model casts to another.
+    recast = x.dtype != weight.dtype or (array.dtype.itemsize < 4 and array.dtype != weight.dtype)
+    if not product.is_plain or product.rows != array.rows or recast:
+        if rounding is not None and rounding.smoothing is not None:
+            # The expanded weight has its smoothing undone.
+            x = product.map_tokens(lambda t: (t * rounding.smoothing).astype(t.dtype), x)
+        return run([x if i == 1 - product.position else each for i, each in enumerate(operands)])
+
+    def matrix(leaf: jax.Array) -> jax.Array:
+        shared = tuple(i if size > 1 else 0 for i, size in zip(index, leaf.shape, strict=False))
+        return leaf[shared].reshape(-1, leaf.shape[-1])
+
+    summed = product.input_axes(product.summed)
+    tokens = jnp.moveaxis(x, summed, range(-len(summed), 0))
+    lead = tokens.shape[: x.ndim - len(summed)]
+    parts = jax.tree.map(matrix, (array.words, array.scale, array.zero))
+    if set(sharding.axes_of(tokens)) & set(sharding.axes_of(parts[0])):
+        parts = jax.sharding.reshard(parts, jax.P())  # As in FSDP, where one axis splits both.
+    result = packed_matmul(
+        tokens.reshape(*lead, -1),
+        *parts,
+        grid=array._grid,
+        precision=product.node.params["precision"],
+        implementation=implementation,
+    ).reshape(*lead, *(weight.shape[axis] for axis in product.outputs))
+    own = len(lead) + np.argsort(product.outputs)
+    order = (*range(len(lead)), *own) if product.position == 1 else (*own, *range(len(lead)))
+    return [result.transpose(order).astype(product.node.outputs[0].dtype)]

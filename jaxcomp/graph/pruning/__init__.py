@@ -1,0 +1,1 @@
+"""Finds channels that go together, and removes them."""

@@ -1,0 +1,137 @@
+"""Dependency groups: the sets of parameter slices that are pruned together."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.graph.compressed import Quantizers
+from jaxcomp.graph.inputs import Inputs
+from jaxcomp.graph.pruning.costs import Costs
+from jaxcomp.graph.runs import Budget
+from pallas_kernels import sharding
+
+
+class Family(NamedTuple):
+    """Layers whose output channels are coupled, and the number of groups that those form."""
+
+    layers: tuple[str, ...]
+    size: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Groups:
+    """What can be pruned together, and why the rest cannot. `len` counts the groups.
+
+    Attributes:
+      families: the prunable families, in the order they run.
+      left_whole: the reason for each layer or matrix that cannot be pruned.
+    """
+
+    families: tuple[Family, ...]
+    left_whole: Mapping[str, str]
+    # By family: the steps of a scan that each have groups of their own, and a group's channels.
+    _depths: tuple[int, ...]
+    _channels: tuple[int, ...]
+    # Groups are numbered by family and then by step. The number len(self) stands for no group, so
+    # vectors over groups have one spare entry at the end.
+    _cut: Mapping[str, Mapping[int, np.ndarray]]  # by leaf and axis, numbers that broadcast to it
+    _zeroed: Mapping[str, Mapping[int, np.ndarray]]  # the part of that which produces the channels
+    _shapes: Mapping[str, tuple[int, ...]]
+    _costs: Costs
+    _state: frozenset[str]
+    _example: Inputs
+    # Whether the optimizer finds the model under "model" even without "quant".
+    _nested: bool = False
+    # Those of the runs that were set up on these groups, to which `shrink` holds the weights.
+    _budgets: list[Budget] = dataclasses.field(default_factory=list)
+
+    def __len__(self) -> int:
+        return sum(family.size for family in self.families)
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self)} groups in {len(self.families)} families"]
+        for (layers, size), depth in zip(self.families, self._depths, strict=True):
+            each = f" ({size // depth} in each of {depth} steps)" if depth > 1 else ""
+            lines.append(f"  {size:5} {', '.join(layers)}{each}")
+        lines += [f"  whole {name}: {reason}" for name, reason in self.left_whole.items()]
+        return "\n".join(lines)
+
+
+def family_numbers(groups: Groups) -> np.ndarray:
+    """Returns each group's family. The spare entry has a family of its own."""
+    sizes = [family.size for family in groups.families]
+    return np.repeat(np.arange(len(sizes) + 1), [*sizes, 1])
+
+
+def full_widths(groups: Groups) -> jax.Array:
+    """Returns the widths that `Costs` takes, before any pruning."""
+    return jnp.asarray(np.bincount(family_numbers(groups)) // [*groups._depths, 1], jnp.float32)
+
+
+def widths_without(groups: Groups, gone: jax.Array) -> jax.Array:
+    """Returns the same once some groups have gone."""
+    count = len(groups.families) + 1
+    left = jax.ops.segment_sum(1 - gone.astype(jnp.int32), family_numbers(groups), count)
+    return (left // np.array([*groups._depths, 1])).astype(jnp.float32)
+
+
+def check_leaves(groups: Groups, leaves: Mapping[str, Any], needed: Iterable[str]) -> None:
+    """Checks that the needed leaves are there, in the shapes that the groups were found with."""
+    for name in needed:
+        if name not in leaves:
+            raise ValueError(
+                f"The groups include {name}, which is not in params. Find them on the same params, "
+                "mark running state with state=, and put masks inside geta or prune, not around it."
+                ' In Linen, shrink takes all the variables, and an optimizer variables["params"].'
+            )
+        if leaves[name].shape != groups._shapes[name]:
+            raise ValueError(
+                f"{name} has the shape {leaves[name].shape}, but the groups were found with "
+                f"{groups._shapes[name]}. Call find_groups again on this model."
+            )
+
+
+def with_offsets(quantizers: Quantizers) -> set[str]:
+    return {name for name, roles in quantizers.items() if "offset" in roles.get("x", ())}
+
+
+def check_offsets(groups: Groups, quantizers: Quantizers) -> None:
+    """Checks that no group is read through an offset, which would make its zeros count."""
+    for name in sorted(with_offsets(quantizers) & groups._cut.keys()):
+        if groups._cut[name].keys() - groups._zeroed.get(name, {}).keys():
+            raise ValueError(
+                f"The input of {name} has an LSQ+ offset, so its channels cannot be pruned. Call "
+                "find_groups after fake_quantize, or use offset=False."
+            )
+
+
+def sum_by_group(groups: Groups, leaves: Mapping[str, jax.Array]) -> jax.Array:
+    """Adds up the entries that produce each group's channel."""
+    sums, numbers = [jnp.zeros(1)], [np.array([len(groups)])]
+    for name, axes in groups._zeroed.items():
+        for indices in axes.values():
+            others = tuple(axis for axis, size in enumerate(indices.shape) if size == 1)
+            part, indices = leaves[name].sum(others, dtype=jnp.float32), indices.squeeze(others)
+            if (mesh := sharding.mesh_of(part)).size > 1 and not mesh.are_all_axes_manual:
+                indices, places = np.unique(indices, return_inverse=True)
+                part = _reduced(part, places, jax.NamedSharding(mesh, jax.P()))
+            sums.append(part.ravel())
+            numbers.append(indices.ravel())
+    return jax.ops.segment_sum(jnp.concatenate(sums), np.concatenate(numbers), len(groups) + 1)
+
+
+def _reduced(part: jax.Array, places: np.ndarray, whole: jax.NamedSharding) -> jax.Array:
+    """Each device adds in its own channels, so they meet in an all-reduce, not a gather."""
+    beside = jnp.zeros_like(part, jnp.int32) + places  # It is sharded as `part` is.
+    zeros = jnp.zeros(places.max() + 2)  # The spare entry stops XLA from sharding this too.
+    return zeros.at[beside].add(part, out_sharding=whole if sharding.axes_of(part) else None)[:-1]
+
+
+def spread(groups: Groups, name: str, leaf: jax.Array, per_group: jax.Array) -> list[jax.Array]:
+    """Lays a vector over groups along each producing axis of a leaf, ready to broadcast."""
+    parts = [per_group[indices] for indices in groups._zeroed[name].values()]
+    return [sharding.broadcast_beside(leaf, part, part.shape) for part in parts]

@@ -1,0 +1,140 @@
+"""The compressed-tensors format, which transformers and vLLM load: its config and its tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.numerics.formats import SCHEMES, Scheme
+from jaxcomp.numerics.input_rounding import InputRounding
+from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels.packed_matmul.reference import to_codes, to_words
+
+Shapes = dict[str, tuple[int | None, ...]]
+
+# A stored int8 code is offset by 128, which flips its top bit.
+_SIGN = np.uint8(0x80)
+
+
+def _format(scheme: Scheme) -> str:
+    if scheme.inputs is None:
+        return "pack-quantized"
+    return "float-quantized" if scheme.grid.floating else "int-quantized"
+
+
+def _group(scheme: Scheme, group_size: Any) -> dict[str, Any]:
+    codes = {"num_bits": scheme.grid.bits, "type": "float" if scheme.grid.floating else "int"}
+    weights = {"symmetric": scheme.symmetric, "strategy": scheme.scales, "dynamic": False}
+    inputs = {"symmetric": True, "strategy": scheme.inputs, "dynamic": scheme.inputs == "token"}
+    return {
+        "targets": ["Linear"],
+        "format": _format(scheme),
+        "weights": codes
+        | weights
+        | {"group_size": group_size if scheme.scales == "group" else None},
+        "input_activations": codes | inputs if scheme.inputs else None,
+    }
+
+
+def to_config(scheme: Scheme, group_size: Any, ignored: Sequence[str]) -> dict[str, Any]:
+    """Returns config.json's `quantization_config`."""
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _format(scheme),
+        "quantization_status": "compressed",
+        "ignore": list(ignored),
+        "config_groups": {"group_0": _group(scheme, group_size)},
+    }
+
+
+def from_config(config: Any) -> Scheme:
+    """Returns the scheme of a `quantization_config`. Tensors tell the group size of each layer."""
+    method = config.get("quant_method") if isinstance(config, dict) else config
+    if method != "compressed-tensors":
+        raise ValueError(f"The model is quantized by {method!r}. jaxcomp reads compressed-tensors.")
+    if (status := config.get("quantization_status")) != "compressed":
+        raise ValueError(f"The model's quantization_status is {status!r}, not 'compressed'.")
+    for key in ("kv_cache_scheme", "transform_config", "sparsity_config"):
+        if config.get(key):
+            raise ValueError(
+                f"The model's quantization_config has a {key}, which is not supported."
+            )
+
+    def essence(group: Mapping[str, Any]) -> list[Any]:
+        keys = "num_bits", "type", "symmetric", "strategy", "dynamic"
+        parts = (group.get(part) for part in ("weights", "input_activations", "output_activations"))
+        settings = [part and [part.get(key) for key in keys] for part in parts]
+        if settings[0] and settings[0][3] == "channel" and not settings[1]:
+            settings[0][3] = "group"  # A channel is one long group.
+        return [group.get("format") or config.get("format"), *settings]
+
+    found = [essence(group) for group in (config.get("config_groups") or {}).values()]
+    for scheme in SCHEMES.values():
+        if found and all(each == essence(_group(scheme, None)) for each in found):
+            return scheme
+    raise ValueError(f"The model's config_groups are not all one of {', '.join(SCHEMES)}: {found}.")
+
+
+def shapes(scheme: Scheme, outputs: int, inputs: int) -> Shapes:
+    """The tensors that stand for one weight. None is the number of groups."""
+    if scheme.inputs is None:
+        per_word = 32 // scheme.grid.bits
+        zero: Shapes = (
+            {} if scheme.symmetric else {"weight_zero_point": (-(-outputs // per_word), None)}
+        )
+        packed = outputs, -(-inputs // per_word)
+        return {
+            "weight_packed": packed,
+            "weight_scale": (outputs, None),
+            "weight_shape": (2,),
+            **zero,
+        }
+    if scheme.scales == "tensor":
+        return {"weight": (outputs, inputs), "weight_scale": (1,), "input_scale": (1,)}
+    return {"weight": (outputs, inputs), "weight_scale": (outputs, 1)}
+
+
+def to_tensors(scheme: Scheme, weight: QuantizedArray) -> dict[str, np.ndarray]:
+    """Returns the tensors of an [outputs, inputs] weight. They hold no smoothing."""
+    words, scale = np.asarray(weight.words), np.asarray(weight.scale)
+    if scheme.inputs is None:
+        shape = np.array(weight.shape, np.int64)
+        tensors = {
+            "weight_packed": words.view(np.int32),
+            "weight_scale": scale,
+            "weight_shape": shape,
+        }
+        if weight.zero is not None:  # Zero points are packed down the outputs.
+            zero = np.asarray(to_words(weight.zero.T, scheme.grid))
+            tensors["weight_zero_point"] = zero.view(np.int32).T
+        return tensors
+    stored = words.view(np.uint8)[:, : weight.shape[1]]
+    codes = (
+        stored.view(jnp.float8_e4m3fn) if scheme.grid.floating else (stored ^ _SIGN).view(np.int8)
+    )
+    if scheme.scales == "tensor":
+        assert weight._inputs is not None
+        step = np.asarray(weight._inputs.scale).reshape(1)
+        return {"weight": codes, "weight_scale": scale.reshape(1), "input_scale": step}
+    return {"weight": codes, "weight_scale": scale}
+
+
+def from_tensors(
+    scheme: Scheme, tensors: Mapping[str, np.ndarray], shape: tuple[int, int], dtype: np.dtype
+) -> QuantizedArray:
+    scale, zero, rounding = np.atleast_2d(tensors["weight_scale"]), None, None
+    if scheme.inputs is None:
+        words = tensors["weight_packed"].view(np.uint32)
+        if not scheme.symmetric:
+            packed = jnp.asarray(tensors["weight_zero_point"].view(np.uint32).T)
+            zero = to_codes(packed, scheme.grid, shape[0]).T.astype(jnp.int8)
+    else:
+        stored = tensors["weight"].view(np.uint8)
+        stored = stored if scheme.grid.floating else stored ^ _SIGN
+        words = np.pad(stored, [(0, 0), (0, -shape[1] % 4)]).view(np.uint32)
+        step = jnp.asarray(tensors["input_scale"][0]) if scheme.inputs == "tensor" else None
+        rounding = InputRounding(None, step, scheme.grid)
+    words, steps = jax.device_put((words, scale))
+    return QuantizedArray(words, steps, zero, rounding, shape, dtype, (0,), scheme.grid)

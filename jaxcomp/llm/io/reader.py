@@ -1,0 +1,236 @@
+"""A float or quantized language model on disk, read one block at a time."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from jaxcomp.graph import paths
+from jaxcomp.graph.compressed import Compressed
+from jaxcomp.graph.trace import Apply
+from jaxcomp.llm.io import compressed_tensors, safetensors
+from jaxcomp.llm.io.compressed_tensors import Shapes
+from jaxcomp.llm.io.hub import Source
+from jaxcomp.llm.io.safetensors import Tensor
+from jaxcomp.llm.models import decoder, spec
+from jaxcomp.llm.models.decoder import Params
+from jaxcomp.llm.progress import LOG
+from jaxcomp.numerics.quantized_array import QuantizedArray
+
+EMBEDDING, _NORM, _HEAD_WEIGHT = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_FLOATS = jnp.float32, jnp.bfloat16, jnp.float16
+
+
+def prefix(number: int) -> str:
+    return f"model.layers.{number}."
+
+
+def nest(flat: Mapping[str, Any]) -> Params:
+    return traverse_util.unflatten_dict(dict(flat), sep=".")
+
+
+class Checkpoint:
+    """Opening one reads its config. Its weights are fetched and checked when first needed.
+
+    Attributes:
+      scheme: how it is quantized, or None.
+      unused: the stored tensors that are no part of the model, known once `tensors` is.
+    """
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.source = Source(model)
+        self.raw_config = self.source.json("config.json")
+        self.config = spec.parse(self.raw_config)
+        self.unused: list[str] = []
+
+    @functools.cached_property
+    def scheme(self) -> Any:
+        settings = self.raw_config.get("quantization_config")
+        return compressed_tensors.from_config(settings) if settings else None
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, Tensor]:
+        if any(self.source.folder.glob("adapter_model.*")):
+            raise ValueError(
+                f"{self.source.name} holds an adapter beside its weights. Merge the two with "
+                "PEFT's merge_and_unload or, for the base model, move adapter_model.* away."
+            )
+        return {
+            # A model saved without its head lacks the prefix.
+            name if name.startswith(("model.", "lm_head.")) else f"model.{name}": tensor
+            for name, tensor in safetensors.locate(self.source).items()
+            if not name.endswith("rotary_emb.inv_freq")
+        }
+
+    @property
+    def shards(self) -> list[Path]:
+        return sorted({tensor.path for tensor in self._stored.values()})
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        scheme = self.scheme  # An unsupported one is refused before the download.
+        found = dict(self._stored)
+        if self.raw_config.get("auto_map"):
+            family = self.raw_config["model_type"]
+            LOG.warning("Reading %s as a plain %s, without its own code.", self.source.name, family)
+        if self.config.tied and _HEAD_WEIGHT in found:  # Either name may stand for both.
+            head = found[_HEAD_WEIGHT]
+            if found.setdefault(EMBEDDING, head) is head or head.equals(found[EMBEDDING]):
+                del found[_HEAD_WEIGHT]
+        table = self.config.vocabulary, self.config.hidden
+        expected: Shapes = {EMBEDDING: table, _NORM: table[1:]}
+        if _HEAD_WEIGHT in found or not (self.config.tied or self.config.bare):
+            expected[_HEAD_WEIGHT] = table
+        codes: dict[str, tuple[Any, ...]] = {}
+        for start in map(prefix, range(self.config.depth)):
+            expected |= {start + name: shape for name, shape in self.config.vectors().items()}
+            for name, shape in self.config.projections().items():
+                parts: Shapes = {"weight": shape}
+                if scheme and f"{start}{name}.weight_scale" in found:
+                    parts = compressed_tensors.shapes(scheme, *shape)
+                    codes |= {f"{start}{name}.{part}": _dtypes(part, scheme) for part in parts}
+                expected |= {f"{start}{name}.{part}": size for part, size in parts.items()}
+        self.unused = self._unused(found, expected)
+        used = {name: found[name] for name in found.keys() - self.unused}
+        _compare(self.source.name, used, expected, codes)
+        if self.unused:
+            LOG.warning("%s no part of this model, and so left out.", _some(self.unused))
+        return used
+
+    def _unused(self, found: Mapping[str, Tensor], expected: Shapes) -> list[str]:
+        """A tensor is kept, and so refused, if the model may well have been trained with it."""
+        layers = {name.rpartition(".")[0] for name in expected}
+        blocks = tuple(map(prefix, range(self.config.depth)))
+        own_code = bool(self.raw_config.get("auto_map"))
+        return sorted(
+            name
+            for name in found
+            if name.rpartition(".")[0] not in layers and not (own_code and name.startswith(blocks))
+        )
+
+    @property
+    def predicts(self) -> bool:
+        """Whether it has a head. A model that was saved for its embeddings may not."""
+        return self.config.tied or _HEAD_WEIGHT in self.tensors
+
+    def quantized_config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the config.json of a quantized copy."""
+        raw = {key: v for key, v in self.raw_config.items() if key != "transformers_weights"}
+        if self.config.tied and _HEAD_WEIGHT in self.tensors:
+            raw["tie_word_embeddings"] = False  # vLLM would skip a head that differs.
+        return raw | {"quantization_config": settings}
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.tensors[EMBEDDING].dtype
+
+    def read_ends(self) -> dict[str, np.ndarray]:
+        """Returns the embedding, the last norm and, unless it is the embedding, the head."""
+        names = filter(self.tensors.get, (EMBEDDING, _NORM, _HEAD_WEIGHT))
+        return {name: self.tensors[name].read() for name in names}
+
+    def ends(self) -> Params:
+        if not self.predicts:
+            raise ValueError(
+                f"{self.source.name} has no lm_head.weight, so it predicts no tokens. It can only "
+                "be quantized, with --calibration FILE."
+            )
+        flat = {name.removeprefix("model."): array for name, array in self.read_ends().items()}
+        return jax.device_put(nest(flat))
+
+    def head(self, dtype: np.dtype) -> Params:
+        """Returns what turns the last block's output into logits."""
+        head = (
+            self.tensors.get(_HEAD_WEIGHT, self.tensors[EMBEDDING]).read().astype(dtype, copy=False)
+        )
+        flat = {"norm.weight": self.tensors[_NORM].read(), "lm_head.weight": head}
+        return jax.device_put(nest(flat))
+
+    def block(self, number: int) -> Params:
+        def read(name: str) -> np.ndarray:
+            return self.tensors[prefix(number) + name].read()
+
+        flat: dict[str, Any] = {name: read(name) for name in self.config.vectors()}
+        for name, shape in self.config.projections().items():
+            if f"{prefix(number)}{name}.weight_scale" in self.tensors:
+                parts = {
+                    p: read(f"{name}.{p}") for p in compressed_tensors.shapes(self.scheme, *shape)
+                }
+                weight = compressed_tensors.from_tensors(self.scheme, parts, shape, self.dtype)
+                flat[f"{name}.weight"] = weight
+            else:
+                flat[f"{name}.weight"] = read(f"{name}.weight")
+        return jax.device_put(nest(flat))
+
+    def params(self) -> Params:
+        return self.ends() | {"layers": [self.block(i) for i in range(self.config.depth)]}
+
+
+def _dtypes(part: str, scheme: Any) -> tuple[Any, ...]:
+    if part.endswith("scale"):
+        return _FLOATS
+    if part == "weight":
+        return (jnp.float8_e4m3fn if scheme.grid.floating else jnp.int8,)
+    return (jnp.int32, jnp.int64) if part == "weight_shape" else (jnp.int32,)
+
+
+def _some(names: Collection[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} other tensors are" if len(names) > 1 else " is")
+
+
+def _compare(
+    model: str, found: Mapping[str, Tensor], expected: Shapes, dtypes: Mapping[str, tuple[Any, ...]]
+) -> None:
+    problem = f"The weights of {model} do not fit its config.json:"
+    if missing := expected.keys() - found:
+        raise ValueError(f"{problem} {_some(missing)} missing.")
+    if extra := found.keys() - expected:
+        raise ValueError(
+            f"{problem} {_some(extra)} not expected, and would change what a layer computes. "
+            "Correct the config, or remove them."
+        )
+    for name, shape in expected.items():
+        actual = found[name]
+        sizes = zip(shape, actual.shape, strict=False)
+        if len(shape) != len(actual.shape) or any(a not in (None, b) for a, b in sizes):
+            raise ValueError(f"{problem} {name} has the shape {actual.shape}, not {shape}.")
+        if actual.dtype not in dtypes.get(name, _FLOATS):
+            raise ValueError(f"{problem} {name} is {actual.dtype}.")
+
+
+def load(model: str | os.PathLike[str], *, dtype: Any = None) -> tuple[Apply, Params]:
+    """Loads a float or compressed-tensors checkpoint of Llama, Mistral, Qwen2 or Qwen3.
+
+    Args:
+      model: a folder, or a name on the Hugging Face Hub.
+      dtype: what to hold float weights in, and so to compute in. By default, as they are stored.
+
+    Returns:
+      `apply(params, tokens)`, which maps [batch, positions] token ids to float32 logits, and its
+      parameters. They are nested by their Hugging Face names, without "model", as in
+      `params["layers"][0]["mlp"]["up_proj"]["weight"]`. Quantized weights are `QuantizedArray`s.
+    """
+    checkpoint = Checkpoint(model)
+    params = checkpoint.params()
+    if dtype is not None:
+        params = cast(params, dtype)
+    apply = functools.partial(decoder.model, checkpoint.config)
+    return Compressed(apply) if checkpoint.scheme else apply, params
+
+
+def cast(params: Params, dtype: Any) -> Params:
+    """Changes the dtype of float weights, and the one that packed weights expand to."""
+
+    def one(leaf: Any) -> Any:
+        if isinstance(leaf, QuantizedArray):
+            return dataclasses.replace(leaf, dtype=np.dtype(dtype))
+        return leaf.astype(dtype)
+
+    return paths.replace(params, {name: one(leaf) for name, leaf in paths.flatten(params).items()})

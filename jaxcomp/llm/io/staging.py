@@ -1,0 +1,158 @@
+"""Writes a checkpoint shard by shard, in a folder from which it moves only when it is complete."""
+
+import contextlib
+import errno
+import json
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from jaxcomp.llm.io import checksums, destination, files, safetensors
+from jaxcomp.llm.io.checksums import REPORT
+from jaxcomp.llm.io.files import write_json
+from jaxcomp.llm.io.hub import INDEX, Source
+
+FOLDERS = "model", "shards", "replaced"
+_CONFIG, _COPIED = "config.json", "copied.json"
+# What a job computes, and what a kill leaves of it. All else in a draft is known by its checksum.
+_COMPUTED = re.compile(
+    rf"model-\d{{5}}-of-\d{{5}}\.safetensors|\.tmp\w{{6}}|({INDEX}|{REPORT})(\.tmp)?"
+)
+_RECORD = re.compile(rf"(\d+\.json|{_COPIED})(\.tmp)?|copying|{_CONFIG}(\.tmp)?")
+
+
+class Draft:
+    """A checkpoint that is being written in a workspace. Shard 0 holds what is outside the blocks.
+
+    Each finished shard has a record of its checksum, its tensors and its layers' reports.
+    """
+
+    def __init__(self, workspace: Path, shards: int) -> None:
+        self._folder, self._records, self._replaced = (workspace / name for name in FOLDERS)
+        self._shards = shards
+
+    def _name(self, shard: int) -> str:
+        return f"model-{shard + 1:05}-of-{self._shards:05}.safetensors"
+
+    def _record(self, shard: int) -> dict[str, Any]:
+        return json.loads((self._records / f"{shard}.json").read_bytes())
+
+    def _copied(self) -> dict[str, str]:
+        """The checksums of the config and the companions."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self._records / _COPIED).read_bytes()))
+        return {}
+
+    def _small(self) -> list[str]:
+        return [name for name in files.visible(self._folder) if not _COMPUTED.fullmatch(name)]
+
+    def check(self, companions: Mapping[str, Path]) -> None:
+        """Refuses a draft that someone has added to or edited."""
+        small, recorded = self._small(), self._copied()
+        if unlisted := small and not recorded:  # Then the originals vouch for their copies.
+            recorded = {n: files.digest(companions[n]) for n in small if n in companions}
+            recorded |= files.digests(self._folder, [_CONFIG])
+        destination.require_unchanged(self._folder, small, recorded)
+        if unlisted:
+            self._records.mkdir(exist_ok=True)
+            write_json(self._records / _COPIED, recorded)
+
+    def start(self, config: Mapping[str, Any], companions: Mapping[str, Path]) -> None:
+        """Writes all but the weights. A file appears only whole, and after its checksum."""
+        for folder in (self._folder, self._records):
+            folder.mkdir(exist_ok=True)
+        write_json(self._records / _CONFIG, config)
+        originals = {_CONFIG: self._records / _CONFIG, **companions}
+        write_json(self._records / _COPIED, {n: files.digest(p) for n, p in originals.items()})
+        for name, original in originals.items():
+            files.sync(copy := shutil.copyfile(original, self._records / "copying"))
+            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+            copy.replace(self._folder / name)
+
+    def keep(self, shards: int, out: Path) -> None:
+        """Checks the first shards, and deletes all else, such as what a kill left half written."""
+        for shard in range(shards):
+            path = self._folder / self._name(shard)
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                if not path.exists():  # A kill may have come while the shards were moving.
+                    shutil.copy(out / path.name, path)
+                if files.digest(path) == self._record(shard)["sha256"]:
+                    continue
+            raise ValueError(f"{path} is missing or damaged. Pass --restart to start again.")
+        self._delete({*map(self._name, range(shards))})
+
+    def discard(self) -> None:
+        """Deletes the draft and the result that it replaced, but for any file that is not ours."""
+        self._delete(set())
+        for path in [*self._records.glob("*")]:
+            if _RECORD.fullmatch(path.name):
+                path.unlink()
+        shutil.rmtree(self._replaced, ignore_errors=True)  # Each file was checked as it went in.
+        for folder in (self._folder, self._records):
+            files.prune(folder)
+
+    def _delete(self, kept: set[str]) -> None:
+        recorded = self._copied()
+        found = files.digests(self._folder, recorded.keys() & self._small())
+        names = [name for name in found if found[name] == recorded[name]]
+        names += [path.name for path in self._folder.glob("*") if _COMPUTED.fullmatch(path.name)]
+        for name in {*names} - kept:
+            (self._folder / name).unlink()
+        files.prune_parents(self._folder, recorded)
+
+    def write_shard(
+        self, shard: int, contents: Mapping[str, Any], layers: Sequence[Mapping[str, Any]] = ()
+    ) -> None:
+        path = self._folder / self._name(shard)
+        arrays = {key: np.ascontiguousarray(tensor) for key, tensor in contents.items()}
+        try:
+            save_file(arrays, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from None
+        shutil.copymode(self._folder / _CONFIG, path)  # It starts private.
+        files.sync(path)
+        stored = safetensors.header(path)
+        if not all(stored[name].holds(array) for name, array in arrays.items()):
+            raise OSError(errno.EIO, f"{path} does not read back as it was written")
+        sizes = {name: array.nbytes for name, array in arrays.items()}
+        record = {"sha256": files.digest(path), "bytes": sizes, "layers": layers}
+        write_json(self._records / f"{shard}.json", record)
+
+    def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:
+        """Writes the index and the report, reads everything back, and returns the whole report."""
+        records = {self._name(shard): self._record(shard) for shard in range(self._shards)}
+        places = {tensor: name for name, record in records.items() for tensor in record["bytes"]}
+        size = sum(sum(record["bytes"].values()) for record in records.values())
+        write_json(self._folder / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+        digests = {name: record["sha256"] for name, record in records.items()}
+        digests |= files.digests(self._folder, [INDEX])
+        layers = [layer for record in records.values() for layer in record["layers"]]
+        whole = self._seal({**report, "bytes": size, "layers": layers}, digests)
+        safetensors.locate(Source(self._folder))  # As any reader would, with every checksum.
+        return whole
+
+    def amend(self, report: dict[str, Any], out: Path) -> dict[str, Any]:
+        """Brings the small files of the result in `out` up to date, and returns its report."""
+        present = {n: digest for n, digest in report["sha256"].items() if (out / n).exists()}
+        weights = {name: digest for name, digest in present.items() if _COMPUTED.fullmatch(name)}
+        if weights | self._copied() == present:
+            return report
+        report = self._seal(report, weights)
+        self.publish(out)
+        return report
+
+    def _seal(self, report: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
+        copied = self._copied()
+        destination.require_unchanged(self._folder, [*{*self._small(), *copied}], copied)
+        write_json(self._folder / REPORT, whole := checksums.sealed(report, {**digests, **copied}))
+        return whole
+
+    def publish(self, out: Path) -> None:
+        shutil.rmtree(self._replaced, ignore_errors=True)
+        destination.publish(self._folder, out, self._replaced)

@@ -1,0 +1,1 @@
+"""Quantizes a model block by block, and resumes after a kill."""

@@ -1,0 +1,1 @@
+"""Predicts the memory, disk and time of a job."""

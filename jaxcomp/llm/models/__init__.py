@@ -1,0 +1,1 @@
+"""Model families: their specs, their parts and their maths."""
