@@ -29,6 +29,10 @@ class Grid:
     bits: int
     floating: bool = False
 
+    def __post_init__(self) -> None:
+        if self.floating and self.bits != 8:
+            raise ValueError(f"The only floating grid has 8 bits, not {self.bits}.")
+
     @property
     def low(self) -> float:
         return -448.0 if self.floating else -(2.0 ** (self.bits - 1))

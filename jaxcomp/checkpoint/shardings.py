@@ -38,7 +38,7 @@ def _of(leaf: Any, given: Any) -> Any:
     spec = (*map(on.get, leaf.rows), *along[:1])
     return dataclasses.replace(
         jax.tree.map(lambda part: _fitted(given, spec, part.shape), leaf),
-        _inputs=jax.tree.map(lambda _: _respecified(given, ()), leaf._inputs),
+        _inputs=jax.tree.map(lambda _: _respecified(given, ()), leaf.input_rounding),
     )
 
 

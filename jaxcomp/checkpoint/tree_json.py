@@ -64,7 +64,7 @@ class Encoder:
 
     def encode(self, node: Any) -> list[Any]:
         if isinstance(node, QuantizedArray):
-            parts = node.words, node.scale, node.zero, node._inputs, node._grid
+            parts = node.words, node.scale, node.zero, node.input_rounding, node.grid
             return [
                 "packed",
                 [*node.shape],

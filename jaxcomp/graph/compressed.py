@@ -104,7 +104,9 @@ class Compressed:
             for layer, scalars in in_role(self.split(params)[1], "x").items()
         }
         arrays = paths.packed(self._gathered(params)[0])
-        direct = {name: array for name, array in arrays.items() if array.rows or array._inputs}
+        direct = {
+            name: array for name, array in arrays.items() if array.rows or array.input_rounding
+        }
         return self.run(self.dense(params), Inputs(args, kwargs), hooks, direct=direct)
 
     def __repr__(self) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 from jaxcomp.llm import selection
 from jaxcomp.llm.io import serving
 from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.memory.limits import Machine, working_dtype
+from jaxcomp.llm.memory.limits import Machine
+from jaxcomp.llm.models.dtypes import working_dtype
 from jaxcomp.llm.models.spec import Config
 from jaxcomp.llm.progress import LOG
 from jaxcomp.numerics.counts import whole_number

@@ -51,7 +51,7 @@ class QuantizedArray:
     words: jax.Array
     scale: jax.Array
     zero: jax.Array | None
-    _inputs: InputRounding | None
+    _inputs: InputRounding | None  # Users' own checkpoints hold this name.
     shape: tuple[int, ...]
     dtype: np.dtype
     rows: tuple[int, ...]
@@ -71,8 +71,22 @@ class QuantizedArray:
         )
 
     @property
+    def grid(self) -> Grid:
+        """The values that a code can take."""
+        return self._grid
+
+    @property
+    def input_rounding(self) -> InputRounding | None:
+        """What the layer does to its input: smoothing, rounding, both or neither."""
+        return self._inputs
+
+    def with_input_rounding(self, rounding: InputRounding | None) -> Self:
+        """Returns the same codes with another `input_rounding`."""
+        return dataclasses.replace(self, _inputs=rounding)
+
+    @property
     def bits(self) -> int:
-        """The width of one code."""
+        """The bits of one code."""
         return self._grid.bits
 
     @property

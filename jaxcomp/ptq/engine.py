@@ -229,7 +229,7 @@ class _Run:
         spec = jax.typeof(self._params[name]).sharding.spec
         rows = [spec[axis] for axis in product.rows]
         words, scale, zero = self._meshes.outward((packed.words, packed.scale, packed.zero), rows)
-        rounding = self._meshes.outward(packed._inputs)
+        rounding = self._meshes.outward(packed.input_rounding)
         return dataclasses.replace(packed, words=words, scale=scale, zero=zero, _inputs=rounding)
 
     def reports(self) -> list[LayerReport]:

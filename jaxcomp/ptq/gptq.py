@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.numerics import formats
 from jaxcomp.ptq import linalg, sharding, statistics
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.statistics import Statistics
@@ -90,8 +89,8 @@ def common_scale(
 ) -> jax.Array:
     """Returns one scale for all of several matrices."""
     rows = jnp.concat(weights).astype(jnp.float32) * (1 if smoothing is None else smoothing)
-    importance = curvature.diagonal[None] if curvature is not None and recipe.search else None
-    return formats.fit(rows[:, None], recipe.format, weights[0].dtype, importance)[0]
+    importance = curvature.diagonal if curvature is not None and recipe.search else None
+    return recipe.format.expand(recipe.format.fit(rows, weights[0].dtype, importance))[0][..., None]
 
 
 @jax.jit(static_argnums=0)
@@ -114,13 +113,14 @@ def solve(
     def nearest(scale: jax.Array, zero: jax.Array) -> jax.Array:
         return scheme.grid.encode(groups, scale, zero).reshape(weight.shape)
 
-    scale, zero = plain = formats.fit(groups, scheme, dtype)
+    def fit(importance: jax.Array | None = None) -> list[jax.Array]:
+        return [each[..., None] for each in scheme.expand(scheme.fit(target, dtype, importance))]
+
+    scale, zero = plain = fit()
     if given_scale is not None:
         scale = given_scale
     elif curvature is not None and recipe.search:
-        scale, zero = formats.fit(
-            groups, scheme, dtype, curvature.diagonal.reshape(groups[0].shape)
-        )
+        scale, zero = fit(curvature.diagonal)
     if curvature is None or curvature.root is None:
         codes = nearest(scale, zero)
     else:

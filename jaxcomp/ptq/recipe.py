@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Literal
 
-from jaxcomp.numerics.formats import SCHEMES, Scheme
+from jaxcomp.numerics.formats import SCHEMES, Format
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation
 
@@ -85,13 +85,16 @@ class Recipe:
         )
 
     @property
-    def format(self) -> Scheme:
-        scheme = SCHEMES[self.scheme]
-        return (
-            dataclasses.replace(scheme, scales="channel")
-            if self.group_size == "channel"
-            else scheme
-        )
+    def format(self) -> Format:
+        """The format of every layer, but for a group size that is still to be chosen."""
+        if self.group_size == "channel":
+            return dataclasses.replace(SCHEMES[self.scheme], scales="channel")
+        size = self.group_size if isinstance(self.group_size, int) else None
+        return dataclasses.replace(SCHEMES[self.scheme], group_size=size)
+
+    def format_of(self, layer: str, inputs: int) -> Format:
+        """The format of one layer, given its name and its number of inputs."""
+        return self.for_row(inputs).format
 
     @property
     def needs_data(self) -> bool:

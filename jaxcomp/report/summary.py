@@ -94,8 +94,8 @@ def summary(
         if isinstance(leaf := leaves[name], QuantizedArray):
             if role == "w":
                 return leaf.bits
-            if leaf._inputs and leaf._inputs.grid:
-                return leaf._inputs.grid.bits
+            if leaf.input_rounding and leaf.input_rounding.grid:
+                return leaf.input_rounding.grid.bits
         if scalars := quantizers.get(name, {}).get(role):
             signed = role == "w" or name not in model.unsigned
             return learned.width(scalars, signed)

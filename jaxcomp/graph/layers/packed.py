@@ -52,7 +52,7 @@ def _multiply(
     operands: list[Any],
 ) -> list[Any]:
     x, weight = operands[1 - product.position], operands[product.position]
-    rounding = jax.tree.map(lambda leaf: leaf[index], array._inputs)
+    rounding = jax.tree.map(lambda leaf: leaf[index], array.input_rounding)
     if rounding is not None:
         x = product.map_tokens(rounding, x)
     # The kernel rounds a weight to the dtype of `x` alone, so it cannot stand for a 16-bit weight
@@ -77,7 +77,7 @@ def _multiply(
     result = packed_matmul(
         tokens.reshape(*lead, -1),
         *parts,
-        grid=array._grid,
+        grid=array.grid,
         precision=product.node.params["precision"],
         implementation=implementation,
     ).reshape(*lead, *(weight.shape[axis] for axis in product.outputs))

@@ -13,8 +13,8 @@ from jaxcomp.llm.data import texts
 from jaxcomp.llm.data.repeats import SHARE, Seen
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint, cast
-from jaxcomp.llm.memory.limits import working_dtype
 from jaxcomp.llm.models import generation
+from jaxcomp.llm.models.dtypes import working_dtype
 from jaxcomp.llm.progress import LOG, Track
 
 HELD_OUT = 4

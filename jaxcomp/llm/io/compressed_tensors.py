@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.numerics.formats import SCHEMES, Scheme
+from jaxcomp.numerics.formats import SCHEMES, Format
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels.packed_matmul.reference import to_codes, to_words
@@ -18,13 +18,13 @@ Shapes = dict[str, tuple[int | None, ...]]
 _SIGN = np.uint8(0x80)
 
 
-def _format(scheme: Scheme) -> str:
+def _format(scheme: Format) -> str:
     if scheme.inputs is None:
         return "pack-quantized"
     return "float-quantized" if scheme.grid.floating else "int-quantized"
 
 
-def _group(scheme: Scheme, group_size: Any) -> dict[str, Any]:
+def _group(scheme: Format, group_size: Any) -> dict[str, Any]:
     codes = {"num_bits": scheme.grid.bits, "type": "float" if scheme.grid.floating else "int"}
     weights = {"symmetric": scheme.symmetric, "strategy": scheme.scales, "dynamic": False}
     inputs = {"symmetric": True, "strategy": scheme.inputs, "dynamic": scheme.inputs == "token"}
@@ -38,7 +38,7 @@ def _group(scheme: Scheme, group_size: Any) -> dict[str, Any]:
     }
 
 
-def to_config(scheme: Scheme, group_size: Any, ignored: Sequence[str]) -> dict[str, Any]:
+def to_config(scheme: Format, group_size: Any, ignored: Sequence[str]) -> dict[str, Any]:
     """Returns config.json's `quantization_config`."""
     return {
         "quant_method": "compressed-tensors",
@@ -49,7 +49,7 @@ def to_config(scheme: Scheme, group_size: Any, ignored: Sequence[str]) -> dict[s
     }
 
 
-def from_config(config: Any) -> Scheme:
+def from_config(config: Any) -> Format:
     """Returns the scheme of a `quantization_config`. Tensors tell the group size of each layer."""
     method = config.get("quant_method") if isinstance(config, dict) else config
     if method != "compressed-tensors":
@@ -77,7 +77,7 @@ def from_config(config: Any) -> Scheme:
     raise ValueError(f"The model's config_groups are not all one of {', '.join(SCHEMES)}: {found}.")
 
 
-def shapes(scheme: Scheme, outputs: int, inputs: int) -> Shapes:
+def shapes(scheme: Format, outputs: int, inputs: int) -> Shapes:
     """The tensors that stand for one weight. None is the number of groups."""
     if scheme.inputs is None:
         per_word = 32 // scheme.grid.bits
@@ -96,7 +96,7 @@ def shapes(scheme: Scheme, outputs: int, inputs: int) -> Shapes:
     return {"weight": (outputs, inputs), "weight_scale": (outputs, 1)}
 
 
-def to_tensors(scheme: Scheme, weight: QuantizedArray) -> dict[str, np.ndarray]:
+def to_tensors(scheme: Format, weight: QuantizedArray) -> dict[str, np.ndarray]:
     """Returns the tensors of an [outputs, inputs] weight. They hold no smoothing."""
     words, scale = np.asarray(weight.words), np.asarray(weight.scale)
     if scheme.inputs is None:
@@ -115,14 +115,14 @@ def to_tensors(scheme: Scheme, weight: QuantizedArray) -> dict[str, np.ndarray]:
         stored.view(jnp.float8_e4m3fn) if scheme.grid.floating else (stored ^ _SIGN).view(np.int8)
     )
     if scheme.scales == "tensor":
-        assert weight._inputs is not None
-        step = np.asarray(weight._inputs.scale).reshape(1)
+        assert weight.input_rounding is not None
+        step = np.asarray(weight.input_rounding.scale).reshape(1)
         return {"weight": codes, "weight_scale": scale.reshape(1), "input_scale": step}
     return {"weight": codes, "weight_scale": scale}
 
 
 def from_tensors(
-    scheme: Scheme, tensors: Mapping[str, np.ndarray], shape: tuple[int, int], dtype: np.dtype
+    scheme: Format, tensors: Mapping[str, np.ndarray], shape: tuple[int, int], dtype: np.dtype
 ) -> QuantizedArray:
     scale, zero, rounding = np.atleast_2d(tensors["weight_scale"]), None, None
     if scheme.inputs is None:

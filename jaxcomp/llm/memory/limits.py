@@ -1,4 +1,4 @@
-"""What a job may use of this machine, or of one that is only planned for: memory and dtypes."""
+"""What a job may use of this machine, or of one that is only planned for."""
 
 import os
 import re
@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 PLATFORMS = "cpu", "gpu", "tpu"
 # What JAX may use of an 80 GB GPU by default, and of a v5e chip.
@@ -74,13 +72,3 @@ def host_memory(root: Path = Path("/")) -> int:
             texts = (file.read_text().strip() for file in files if file.exists())
             limits += [int(text) for text in texts if text.isdecimal()]
     return min(limits)
-
-
-def working_dtype(stored: np.dtype, platform: str | None = None) -> np.dtype:
-    """The dtype to compute in: that of the weights, unless the hardware would only emulate it."""
-    platform, features = platform or jax.default_backend(), Path("/proc/cpuinfo")
-    if platform == "cpu":
-        native = stored == jnp.bfloat16 and features.exists() and "bf16" in features.read_text()
-    else:
-        native = platform == "gpu" or stored == jnp.bfloat16
-    return stored if native else np.dtype(np.float32)

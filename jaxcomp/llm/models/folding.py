@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.llm.models.spec import ATTENTION, MLP
-from jaxcomp.numerics.formats import Scheme
+from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
 
 # What makes a tensor, one feature at a time, and the layers that read it.
 Pairs = Mapping[str, tuple[str, ...]]
 
 
-def pairs(scheme: Scheme, dtype: np.dtype) -> Pairs:
+def pairs(scheme: Format, dtype: np.dtype) -> Pairs:
     """Returns the places where smoothing can be stored exactly."""
     norms = {"input_layernorm": ATTENTION[:3], "post_attention_layernorm": MLP[:2]}
     # The factors go into the scales of up_proj's rows, which needs a scale per row, and more range
@@ -40,12 +40,12 @@ def fold(block: Mapping[str, Any], places: Pairs) -> dict[str, Any]:
         for name in (f"{reader}.weight" for reader in readers):
             if not isinstance(leaf := block[name], QuantizedArray):
                 floats.append(name)
-            elif leaf._inputs is not None:
+            elif leaf.input_rounding is not None:
                 factors, inputs = (
-                    leaf._inputs.smoothing,
-                    dataclasses.replace(leaf._inputs, smoothing=None),
+                    leaf.input_rounding.smoothing,
+                    dataclasses.replace(leaf.input_rounding, smoothing=None),
                 )
-                block[name] = dataclasses.replace(leaf, _inputs=inputs)
+                block[name] = leaf.with_input_rounding(inputs)
         if factors is not None:
             for name in floats:
                 times(name, factors)

@@ -64,27 +64,28 @@ def test_the_correction_is_the_least_squares_fit_to_the_float_outputs(projection
     ("name", "divisor"), [("w4a16", 7.5), ("w8a8", 127.5), ("fp8-dynamic", 448)]
 )
 def test_symmetric_scales(name, divisor):
-    scale, _ = formats.fit(jnp.array([[[1.0, -3]], [[0, 0]]]), formats.SCHEMES[name], jnp.float32)
-    assert scale[0, 0, 0] == pytest.approx(3 / divisor) and scale[1, 0, 0] > 0
+    scale, _ = formats.SCHEMES[name].fit(jnp.array([[1.0, -3], [0, 0]]), jnp.float32)
+    assert scale[0, 0] == pytest.approx(3 / divisor) and scale[1, 0] > 0
 
 
 def test_an_asymmetric_range_holds_zero():
-    groups = jnp.array([[[1.0, 3]], [[-1, 4]]])
-    scale, zero = formats.fit(groups, formats.SCHEMES["w4a16-asym"], jnp.float32)
+    scale, zero = formats.SCHEMES["w4a16-asym"].fit(jnp.array([[1.0, 3], [-1, 4]]), jnp.float32)
     np.testing.assert_allclose(scale.ravel(), [3 / 15, 5 / 15])
     assert zero.ravel().tolist() == [-8, -5]
 
 
 @pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "fp8-dynamic"])
 def test_the_search_never_loses_and_its_scales_can_be_stored(name):
-    scheme, groups, importance = formats.SCHEMES[name], normal(0, 20, 3, 32), normal(1, 3, 32) ** 2
+    format_, weight = Recipe.of(name).format_of("w", 96), normal(0, 20, 96)
+    groups, importance = weight.reshape(20, format_.groups(96), -1), normal(1, 96) ** 2
 
-    def loss(scale, zero):
-        np.testing.assert_array_equal(scale, scale.astype(jnp.bfloat16).astype(jnp.float32))
-        values = (scheme.grid.encode(groups, scale, zero) - zero) * scale
-        return ((groups - values) ** 2 * importance).sum(2)
+    def loss(scales):
+        assert scales.scale.dtype == jnp.bfloat16
+        scale, zero = (each[..., None] for each in format_.expand(scales))
+        values = (format_.grid.encode(groups, scale, zero) - zero) * scale
+        return ((groups - values) ** 2 * importance.reshape(groups[0].shape)).sum(2)
 
-    plain, best = (loss(*formats.fit(groups, scheme, jnp.bfloat16, i)) for i in (None, importance))
+    plain, best = (loss(format_.fit(weight, jnp.bfloat16, i)) for i in (None, importance))
     assert (best <= plain * 1.0001).all() and best.sum() < plain.sum()
 
 
