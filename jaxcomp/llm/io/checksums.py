@@ -9,6 +9,7 @@ from jaxcomp.llm.io import files
 from jaxcomp.llm.progress import LOG
 
 REPORT = "jaxcomp-report.json"
+REPORT_VERSION = 1
 _OWN = "report_sha256"
 
 

@@ -1,5 +1,6 @@
 """The compressed-tensors format, which transformers and vLLM load: its config and its tensors."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ Shapes = dict[str, tuple[int | None, ...]]
 
 # A stored int8 code is offset by 128, which flips its top bit.
 _SIGN = np.uint8(0x80)
+# `weight_shape` is two int64s.
+_SHAPE_BYTES = 16
 
 
 def _format(scheme: Format) -> str:
@@ -24,29 +27,53 @@ def _format(scheme: Format) -> str:
     return "float-quantized" if scheme.grid.floating else "int-quantized"
 
 
-def _group(scheme: Format, group_size: Any) -> dict[str, Any]:
+def _group(scheme: Format, targets: Sequence[str] = ("Linear",)) -> dict[str, Any]:
     codes = {"num_bits": scheme.grid.bits, "type": "float" if scheme.grid.floating else "int"}
     weights = {"symmetric": scheme.symmetric, "strategy": scheme.scales, "dynamic": False}
     inputs = {"symmetric": True, "strategy": scheme.inputs, "dynamic": scheme.inputs == "token"}
     return {
-        "targets": ["Linear"],
+        "targets": list(targets),
         "format": _format(scheme),
-        "weights": codes
-        | weights
-        | {"group_size": group_size if scheme.scales == "group" else None},
+        "weights": codes | weights | {"group_size": scheme.group_size},
         "input_activations": codes | inputs if scheme.inputs else None,
     }
 
 
-def to_config(scheme: Format, group_size: Any, ignored: Sequence[str]) -> dict[str, Any]:
-    """Returns config.json's `quantization_config`."""
+def quantization_config(formats: Mapping[str, Format], ignored: Sequence[str]) -> dict[str, Any]:
+    """Returns config.json's `quantization_config`, with a config group for each distinct format."""
+    layers = collections.defaultdict(list)
+    for name, scheme in formats.items():
+        layers[scheme].append(name)
+    groups = [
+        _group(scheme, names) if len(layers) > 1 else _group(scheme)
+        for scheme, names in layers.items()
+    ]
+    kinds = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
-        "format": _format(scheme),
+        "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "ignore": list(ignored),
-        "config_groups": {"group_0": _group(scheme, group_size)},
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
     }
+
+
+def to_config(scheme: Format, group_size: Any, ignored: Sequence[str]) -> dict[str, Any]:
+    return quantization_config({"": scheme}, ignored)
+
+
+def obstacle(scheme: Format, inputs: int) -> str | None:
+    """Says why a layer with this many inputs cannot be stored in a format, or returns None."""
+    if scheme.inputs is not None:
+        if scheme.grid.bits != 8 or not scheme.symmetric:
+            return "a layer that rounds its inputs needs symmetric 8-bit codes"
+        if (scheme.scales, scheme.inputs) not in (("channel", "token"), ("tensor", "tensor")):
+            return f"a scale per {scheme.scales} does not go with input scales per {scheme.inputs}"
+    elif scheme.grid.floating or scheme.grid.bits > 8 or scheme.scales == "tensor":
+        return "a layer with float inputs needs integers of up to 8 bits, by group or by channel"
+    elif scheme.scales == "group" and (scheme.group_size is None or inputs % scheme.group_size):
+        return f"the group size {scheme.group_size} does not divide its {inputs} inputs"
+    return None
 
 
 def from_config(config: Any) -> Format:
@@ -72,19 +99,33 @@ def from_config(config: Any) -> Format:
 
     found = [essence(group) for group in (config.get("config_groups") or {}).values()]
     for scheme in SCHEMES.values():
-        if found and all(each == essence(_group(scheme, None)) for each in found):
+        if found and all(each == essence(_group(scheme)) for each in found):
             return scheme
     raise ValueError(f"The model's config_groups are not all one of {', '.join(SCHEMES)}: {found}.")
+
+
+def _words(codes: int, scheme: Format) -> int:
+    """Codes are a dense stream of bits, so at 3, 5, 6 and 7 bits some straddle two words."""
+    return -(-codes * scheme.grid.bits // 32)
+
+
+def nbytes(scheme: Format, shape: tuple[int, int], dtype: np.dtype) -> int:
+    """The bytes of the tensors that stand for an [outputs, inputs] weight."""
+    (outputs, inputs), size = shape, dtype.itemsize
+    if scheme.inputs is not None:
+        return outputs * inputs + size * (2 if scheme.scales == "tensor" else outputs)
+    zeros = 0 if scheme.symmetric else 4 * _words(outputs, scheme)
+    scales = scheme.groups(inputs) * (size * outputs + zeros)
+    return 4 * outputs * _words(inputs, scheme) + scales + _SHAPE_BYTES
 
 
 def shapes(scheme: Format, outputs: int, inputs: int) -> Shapes:
     """The tensors that stand for one weight. None is the number of groups."""
     if scheme.inputs is None:
-        per_word = 32 // scheme.grid.bits
         zero: Shapes = (
-            {} if scheme.symmetric else {"weight_zero_point": (-(-outputs // per_word), None)}
+            {} if scheme.symmetric else {"weight_zero_point": (_words(outputs, scheme), None)}
         )
-        packed = outputs, -(-inputs // per_word)
+        packed = outputs, _words(inputs, scheme)
         return {
             "weight_packed": packed,
             "weight_scale": (outputs, None),
@@ -124,6 +165,7 @@ def to_tensors(scheme: Format, weight: QuantizedArray) -> dict[str, np.ndarray]:
 def from_tensors(
     scheme: Format, tensors: Mapping[str, np.ndarray], shape: tuple[int, int], dtype: np.dtype
 ) -> QuantizedArray:
+    """The reverse of `to_tensors`. The weight expands to `dtype`."""
     scale, zero, rounding = np.atleast_2d(tensors["weight_scale"]), None, None
     if scheme.inputs is None:
         words = tensors["weight_packed"].view(np.uint32)

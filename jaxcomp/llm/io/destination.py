@@ -1,4 +1,4 @@
-"""The folder that `--out` names. Only what jaxcomp wrote there is replaced, and only unchanged."""
+"""The folder that receives a result. Only what jaxcomp wrote there is replaced, and only unchanged."""
 
 import shutil
 from collections.abc import Mapping
@@ -7,17 +7,31 @@ from typing import Any
 
 from jaxcomp.llm.io import checksums, files
 from jaxcomp.llm.io.checksums import REPORT
+from jaxcomp.llm.spelling import option
 
-_CURE = "Move it out of that folder or delete it, or choose another --out."
+# The key that marks the report of `save`.
+SAVED = "saved"
 
 
-def earlier_result(out: Path) -> dict[str, Any] | None:
-    """Returns the report in `out`, once every visible file there is known to match it."""
+def _hint() -> str:
+    return f"Move it out of that folder or delete it, or choose another {option('out')}."
+
+
+def earlier_result(out: Path, saving: bool = False) -> dict[str, Any] | None:
+    """Returns the report in `out`, once every visible file there is known to match it.
+
+    Only `saving` may replace what `save` wrote, since no job could compute those weights again.
+    """
     if out.exists() and not out.is_dir():
-        raise FileExistsError(f"{out} is a file. Choose another --out.")
+        raise FileExistsError(f"{out} is a file. Choose another {option('out')}.")
     report = checksums.read_report(out)
     if report and checksums.is_edited(report):
-        raise FileExistsError(f"{out / REPORT} has changed since jaxcomp wrote it. {_CURE}")
+        raise FileExistsError(f"{out / REPORT} has changed since jaxcomp wrote it. {_hint()}")
+    if report and report.get(SAVED) and not saving:
+        raise FileExistsError(
+            f"{out} holds a model that jaxcomp.llm.save wrote, which quantize does not replace. "
+            f"Delete it, or choose another {option('out')}."
+        )
     names = [name for name in files.visible(out) if name != REPORT]
     require_unchanged(out, names, report["sha256"] if report else {})
     return report
@@ -25,32 +39,33 @@ def earlier_result(out: Path) -> dict[str, Any] | None:
 
 def require_unchanged(folder: Path, names: list[str], recorded: Mapping[str, str]) -> None:
     if other := [name for name in names if name not in recorded]:
-        raise FileExistsError(f"{folder} holds {other[0]}, which jaxcomp did not write. {_CURE}")
+        raise FileExistsError(f"{folder} holds {other[0]}, which jaxcomp did not write. {_hint()}")
     found = files.digests(folder, names)
     if changed := [name for name in names if found.get(name) != recorded[name]]:
         raise FileExistsError(
             f"{folder / changed[0]} was edited or damaged after jaxcomp wrote it, so it is not "
-            f"replaced. {_CURE}"
+            f"replaced. {_hint()}"
         )
 
 
-def publish(draft: Path, out: Path, replaced: Path) -> None:
-    """Moves a finished draft to `out`, and the files that it supersedes to `replaced`.
+def publish(staged: Path, out: Path, replaced: Path) -> None:
+    """Moves a finished checkpoint to `out`, and the files that it supersedes to `replaced`.
 
     A folder that exists stays, with its hidden files, since it may be a mount point or someone's
     working folder. At each moment its files are all of one result, and match the report in it.
     """
     if not out.exists():
-        draft.rename(out)
+        staged.rename(out)
         return
-    old, new = earlier_result(out), checksums.read_report(draft)
+    new = checksums.read_report(staged)
     assert new is not None
+    old = earlier_result(out, saving=SAVED in new)
     present = [name for name in files.visible(out) if name != REPORT]
     kept = {name for name in present if old and old["sha256"][name] == new["sha256"].get(name)}
     leaving = [name for name in present if name not in kept] + [REPORT] * bool(old)
     arriving = [REPORT, *(name for name in new["sha256"] if name not in kept)]
     moves = [(out / name, replaced / name) for name in leaving]
-    moves += [(draft / name, out / name) for name in arriving]
+    moves += [(staged / name, out / name) for name in arriving]
     try:
         for started, move in enumerate(moves, 1):  # noqa: B007
             _move(*move)

@@ -85,7 +85,7 @@ def sync(path: Path) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     """Leaves the whole file or none of it, even if the machine fails."""
-    draft = path.with_name(f"{path.name}.tmp")
-    draft.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
-    sync(draft)
-    draft.replace(path)
+    temporary = path.with_name(f"{path.name}.tmp")
+    temporary.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+    sync(temporary)
+    temporary.replace(path)

@@ -10,6 +10,7 @@ from typing import Any
 from jaxcomp.llm.io import files
 from jaxcomp.llm.io.checksums import REPORT
 from jaxcomp.llm.progress import LOG
+from jaxcomp.llm.spelling import option
 
 # The small files that come with the config. Saved progress holds a digest of them.
 ESSENTIALS = (
@@ -24,22 +25,35 @@ INDEX = "model.safetensors.index.json"
 class Source:
     """A model's folder. A model on the Hub brings its small files at once, and others on demand.
 
+    Args:
+      model: a folder, or a name on the Hugging Face Hub.
+      revision: a branch, tag or commit on the Hub. By default, the main branch.
+
     Attributes:
+      commit: the Hub commit that all its files come from, or None for a folder.
       failure: why the Hub gave no more files, if the folder is only what its cache holds.
     """
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name, self.folder = os.fspath(model), files.local(model)
         self.failure: OSError | None = None
-        self._revision: str | None = None
+        self.commit: str | None = None
+        self._revision = revision
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise ValueError(f"{option('revision')} is a branch, tag or commit, not {revision!r}.")
         if self.folder.is_file():
             raise NotADirectoryError(f"{model} is a file. Name the model's folder.")
+        if self.folder.is_dir() and revision is not None:
+            raise ValueError(
+                f"{model} is a local folder, and only a model on the Hub has revisions. Leave out "
+                f"{option('revision', revision)}."
+            )
         if not self.folder.is_dir():
             try:
                 self.folder = self._download([INDEX, REPORT, "tekken.json", *ESSENTIALS])
             except OSError as error:
                 self.folder = self._cached(error)
-            self._revision = self.folder.name  # Later files must come from the same commit.
+            self.commit = self.folder.name  # The cache names a snapshot by its commit.
         if not (self.folder / "config.json").is_file():
             raise FileNotFoundError(
                 f"{model} has no config.json, so it is not a Hugging Face model."
@@ -48,7 +62,7 @@ class Source:
     @property
     def is_published(self) -> bool:
         """Whether it came from the Hub, and so holds only what its authors ship with it."""
-        return self._revision is not None
+        return self.commit is not None
 
     def fetch(self, names: Iterable[str]) -> None:
         """Brings those of the named files that exist."""
@@ -56,7 +70,7 @@ class Source:
             self.fetch_matching(missing)
 
     def fetch_matching(self, patterns: list[str], but: list[str] | None = None) -> None:
-        if self._revision and not self.failure:
+        if self.commit and not self.failure:
             try:
                 self._download(patterns, but)
             except OSError as error:
@@ -65,7 +79,7 @@ class Source:
     def fetch_all(self, but: list[str]) -> None:
         from huggingface_hub import constants
 
-        if self._revision and constants.HF_HUB_OFFLINE:
+        if self.commit and constants.HF_HUB_OFFLINE:
             LOG.info("Offline, so only the files of %s that are in the cache are used.", self.name)
         self.fetch_matching(["*"], but)
 
@@ -89,8 +103,9 @@ class Source:
         """Goes on with the files in the cache, which need not be all that the Hub has."""
         from huggingface_hub import try_to_load_from_cache
 
+        revision = self.commit or self._revision
         try:
-            config = try_to_load_from_cache(self.name, "config.json", revision=self._revision)
+            config = try_to_load_from_cache(self.name, "config.json", revision=revision)
         except ValueError:  # No model can have this name.
             config = None
         if not isinstance(config, str):
@@ -105,7 +120,7 @@ class Source:
         try:
             folder = snapshot_download(
                 self.name,
-                revision=self._revision,
+                revision=self.commit or self._revision,
                 allow_patterns=["config.json", *patterns],
                 ignore_patterns=but,
             )
@@ -117,6 +132,11 @@ class Source:
                 f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
                 "and log in with `hf auth login`."
             ) from None
+        except errors.RevisionNotFoundError:
+            raise FileNotFoundError(
+                f"{self.name} has no branch, tag or commit {self.commit or self._revision!r} on "
+                f"the Hugging Face Hub. Check {option('revision')}."
+            ) from None
         except errors.RepositoryNotFoundError:
             raise FileNotFoundError(
                 f"{self.name} is neither a folder nor a model on the Hugging Face Hub. Check the "
@@ -124,7 +144,8 @@ class Source:
             ) from None
         except Exception as error:  # The Hub's HTTP client raises types of its own.
             cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+            what = "" if self._revision is None else f"its revision {self._revision!r} "
             raise OSError(
-                f"{self.name} is not a folder, and could not be downloaded from the Hugging Face "
-                f"Hub: {cause}. Check the name, the connection and the free disk space."
+                f"{self.name} is not a folder, and {what}could not be downloaded from the Hugging "
+                f"Face Hub: {cause}. Check the name, the connection and the free disk space."
             ) from error

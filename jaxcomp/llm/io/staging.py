@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
@@ -17,17 +18,18 @@ from jaxcomp.llm.io import checksums, destination, files, safetensors
 from jaxcomp.llm.io.checksums import REPORT
 from jaxcomp.llm.io.files import write_json
 from jaxcomp.llm.io.hub import INDEX, Source
+from jaxcomp.llm.spelling import option
 
 FOLDERS = "model", "shards", "replaced"
 _CONFIG, _COPIED = "config.json", "copied.json"
-# What a job computes, and what a kill leaves of it. All else in a draft is known by its checksum.
+# What a job computes, and what a kill leaves of it. All else is known by its checksum.
 _COMPUTED = re.compile(
     rf"model-\d{{5}}-of-\d{{5}}\.safetensors|\.tmp\w{{6}}|({INDEX}|{REPORT})(\.tmp)?"
 )
 _RECORD = re.compile(rf"(\d+\.json|{_COPIED})(\.tmp)?|copying|{_CONFIG}(\.tmp)?")
 
 
-class Draft:
+class Staging:
     """A checkpoint that is being written in a workspace. Shard 0 holds what is outside the blocks.
 
     Each finished shard has a record of its checksum, its tensors and its layers' reports.
@@ -52,8 +54,15 @@ class Draft:
     def _small(self) -> list[str]:
         return [name for name in files.visible(self._folder) if not _COMPUTED.fullmatch(name)]
 
+    def finished(self) -> int:
+        """The number of consecutive shards, from shard 0, that have a record."""
+        count = 0
+        while (self._records / f"{count}.json").exists():
+            count += 1
+        return count
+
     def check(self, companions: Mapping[str, Path]) -> None:
-        """Refuses a draft that someone has added to or edited."""
+        """Refuses a staging folder that someone has added to or edited."""
         small, recorded = self._small(), self._copied()
         if unlisted := small and not recorded:  # Then the originals vouch for their copies.
             recorded = {n: files.digest(companions[n]) for n in small if n in companions}
@@ -84,11 +93,16 @@ class Draft:
                     shutil.copy(out / path.name, path)
                 if files.digest(path) == self._record(shard)["sha256"]:
                     continue
-            raise ValueError(f"{path} is missing or damaged. Pass --restart to start again.")
+            raise ValueError(
+                f"{path} is missing or damaged. Pass {option('restart', True)} to start again."
+            )
+        for shard in range(shards, self._shards):  # No record may outlive its shard.
+            (self._records / f"{shard}.json").unlink(missing_ok=True)
         self._delete({*map(self._name, range(shards))})
 
     def discard(self) -> None:
-        """Deletes the draft and the result that it replaced, but for any file that is not ours."""
+        """Deletes what is staged and the result that it replaced, but for files not ours."""
+        (self._records / "0.json").unlink(missing_ok=True)  # From here on, none is finished.
         self._delete(set())
         for path in [*self._records.glob("*")]:
             if _RECORD.fullmatch(path.name):
@@ -107,8 +121,12 @@ class Draft:
         files.prune_parents(self._folder, recorded)
 
     def write_shard(
-        self, shard: int, contents: Mapping[str, Any], layers: Sequence[Mapping[str, Any]] = ()
+        self,
+        shard: int,
+        contents: Mapping[str, ArrayLike],
+        layers: Sequence[Mapping[str, Any]] = (),
     ) -> None:
+        """Writes tensors by name, reads them back, and records them with the layers' reports."""
         path = self._folder / self._name(shard)
         arrays = {key: np.ascontiguousarray(tensor) for key, tensor in contents.items()}
         try:
@@ -123,6 +141,11 @@ class Draft:
         sizes = {name: array.nbytes for name, array in arrays.items()}
         record = {"sha256": files.digest(path), "bytes": sizes, "layers": layers}
         write_json(self._records / f"{shard}.json", record)
+
+    def read_shard(self, shard: int) -> dict[str, np.ndarray]:
+        """The tensors of a finished shard, in the order given. `keep` checks their checksum."""
+        stored = safetensors.header(self._folder / self._name(shard))
+        return {name: stored[name].read() for name in self._record(shard)["bytes"]}
 
     def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:
         """Writes the index and the report, reads everything back, and returns the whole report."""
@@ -156,3 +179,6 @@ class Draft:
     def publish(self, out: Path) -> None:
         shutil.rmtree(self._replaced, ignore_errors=True)
         destination.publish(self._folder, out, self._replaced)
+
+
+Draft = Staging
