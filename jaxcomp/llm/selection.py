@@ -5,32 +5,30 @@ from collections.abc import Iterable
 
 from jaxcomp.graph import paths
 from jaxcomp.llm.io import serving
-from jaxcomp.llm.io.reader import prefix
-from jaxcomp.llm.models.spec import Config
+from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import LOG
-
-_HEAD = "lm_head"
+from jaxcomp.llm.spelling import option
 
 
 def select(
-    config: Config, patterns: Iterable[str], servable: bool = True
+    spec: Spec, patterns: Iterable[str], servable: bool = True
 ) -> tuple[dict[str, tuple[int, int]], list[str]]:
     """Returns the shapes of the layers to quantize, and the names of those that stay float."""
-    blocks = [prefix(number) for number in range(config.depth)]
-    shapes = {
-        block + name: shape for block in blocks for name, shape in config.projections().items()
-    }
-    names, ignored = [*shapes, _HEAD], {_HEAD}
+    shapes, head = spec.layers(), spec.names.head
+    names, ignored = [*shapes, head], {head}
     for pattern in patterns:
         ignored |= _matching(pattern, names)
-    if (partners := serving.partners(config, ignored)) and servable:
+    if (partners := serving.partners(spec, ignored)) and servable:
         kinds = ", ".join(sorted({name.rpartition(".")[2] for name in partners}))
         LOG.warning("Leaving %s float too, where vLLM fuses them with an ignored layer.", kinds)
         ignored |= partners
     elif partners:
-        LOG.warning("The saved progress splits layers that vLLM fuses. For vLLM, pass --restart.")
+        LOG.warning(
+            "The saved progress splits layers that vLLM fuses. For vLLM, pass %s.",
+            option("restart", True),
+        )
     if not (chosen := {name: shape for name, shape in shapes.items() if name not in ignored}):
-        raise ValueError("--ignore leaves no layer to quantize.")
+        raise ValueError(f"{option('ignore')} leaves no layer to quantize.")
     return chosen, [name for name in names if name in ignored]
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+from jax.typing import DTypeLike
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import Compressed
@@ -20,19 +21,22 @@ from jaxcomp.llm.io.compressed_tensors import Shapes
 from jaxcomp.llm.io.hub import Source
 from jaxcomp.llm.io.safetensors import Tensor
 from jaxcomp.llm.models import decoder, spec
-from jaxcomp.llm.models.decoder import Params
+from jaxcomp.llm.models.dense import Flat, Leaf, Params
 from jaxcomp.llm.progress import LOG
+from jaxcomp.llm.spelling import option
+from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
 
-EMBEDDING, _NORM, _HEAD_WEIGHT = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"  # OLD
 _FLOATS = jnp.float32, jnp.bfloat16, jnp.float16
 
 
-def prefix(number: int) -> str:
+def prefix(number: int) -> str:  # OLD
     return f"model.layers.{number}."
 
 
-def nest(flat: Mapping[str, Any]) -> Params:
+def nest(flat: Flat) -> Params:
+    """Nests tensors by the pieces of their dotted names."""
     return traverse_util.unflatten_dict(dict(flat), sep=".")
 
 
@@ -40,18 +44,19 @@ class Checkpoint:
     """Opening one reads its config. Its weights are fetched and checked when first needed.
 
     Attributes:
+      config: its `Spec`. `raw_config` is the content of its config.json.
       scheme: how it is quantized, or None.
       unused: the stored tensors that are no part of the model, known once `tensors` is.
     """
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.source = Source(model)
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.source = Source(model, revision=revision)
         self.raw_config = self.source.json("config.json")
         self.config = spec.parse(self.raw_config)
         self.unused: list[str] = []
 
     @functools.cached_property
-    def scheme(self) -> Any:
+    def scheme(self) -> Format | None:
         settings = self.raw_config.get("quantization_config")
         return compressed_tensors.from_config(settings) if settings else None
 
@@ -62,11 +67,11 @@ class Checkpoint:
                 f"{self.source.name} holds an adapter beside its weights. Merge the two with "
                 "PEFT's merge_and_unload or, for the base model, move adapter_model.* away."
             )
+        names = self.config.names
         return {
-            # A model saved without its head lacks the prefix.
-            name if name.startswith(("model.", "lm_head.")) else f"model.{name}": tensor
+            name if name.startswith((names.root, f"{names.head}.")) else names.root + name: tensor
             for name, tensor in safetensors.locate(self.source).items()
-            if not name.endswith("rotary_emb.inv_freq")
+            if not name.endswith(names.derived)
         }
 
     @property
@@ -80,23 +85,24 @@ class Checkpoint:
         if self.raw_config.get("auto_map"):
             family = self.raw_config["model_type"]
             LOG.warning("Reading %s as a plain %s, without its own code.", self.source.name, family)
-        if self.config.tied and _HEAD_WEIGHT in found:  # Either name may stand for both.
-            head = found[_HEAD_WEIGHT]
-            if found.setdefault(EMBEDDING, head) is head or head.equals(found[EMBEDDING]):
-                del found[_HEAD_WEIGHT]
-        table = self.config.vocabulary, self.config.hidden
-        expected: Shapes = {EMBEDDING: table, _NORM: table[1:]}
-        if _HEAD_WEIGHT in found or not (self.config.tied or self.config.bare):
-            expected[_HEAD_WEIGHT] = table
-        codes: dict[str, tuple[Any, ...]] = {}
-        for start in map(prefix, range(self.config.depth)):
-            expected |= {start + name: shape for name, shape in self.config.vectors().items()}
-            for name, shape in self.config.projections().items():
-                parts: Shapes = {"weight": shape}
-                if scheme and f"{start}{name}.weight_scale" in found:
-                    parts = compressed_tensors.shapes(scheme, *shape)
-                    codes |= {f"{start}{name}.{part}": _dtypes(part, scheme) for part in parts}
-                expected |= {f"{start}{name}.{part}": size for part, size in parts.items()}
+        config = self.config
+        if config.tied and config.head in found:  # Either name may stand for both.
+            head = found[config.head]
+            embedding = found.setdefault(config.embedding, head)
+            if embedding is head or head.equals(embedding):
+                del found[config.head]
+        expected: Shapes = {**config.outer_shapes()}
+        if config.head not in found and (config.tied or config.bare):
+            del expected[config.head]
+        for number, block in enumerate(config.blocks):
+            expected |= {config.prefix(number) + name: s for name, s in block.shapes().items()}
+        codes: dict[str, tuple[DTypeLike, ...]] = {}
+        for name, shape in config.layers().items():
+            if scheme is not None and f"{name}.weight_scale" in found:
+                del expected[f"{name}.weight"]
+                parts = compressed_tensors.shapes(scheme, *shape)
+                codes |= {f"{name}.{part}": _dtypes(part, scheme) for part in parts}
+                expected |= {f"{name}.{part}": size for part, size in parts.items()}
         self.unused = self._unused(found, expected)
         used = {name: found[name] for name in found.keys() - self.unused}
         _compare(self.source.name, used, expected, codes)
@@ -107,7 +113,7 @@ class Checkpoint:
     def _unused(self, found: Mapping[str, Tensor], expected: Shapes) -> list[str]:
         """A tensor is kept, and so refused, if the model may well have been trained with it."""
         layers = {name.rpartition(".")[0] for name in expected}
-        blocks = tuple(map(prefix, range(self.config.depth)))
+        blocks = tuple(map(self.config.prefix, range(self.config.depth)))
         own_code = bool(self.raw_config.get("auto_map"))
         return sorted(
             name
@@ -118,62 +124,64 @@ class Checkpoint:
     @property
     def predicts(self) -> bool:
         """Whether it has a head. A model that was saved for its embeddings may not."""
-        return self.config.tied or _HEAD_WEIGHT in self.tensors
+        return self.config.tied or self.config.head in self.tensors
 
     def quantized_config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the config.json of a quantized copy."""
         raw = {key: v for key, v in self.raw_config.items() if key != "transformers_weights"}
-        if self.config.tied and _HEAD_WEIGHT in self.tensors:
+        if self.config.tied and self.config.head in self.tensors:
             raw["tie_word_embeddings"] = False  # vLLM would skip a head that differs.
         return raw | {"quantization_config": settings}
 
     @property
     def dtype(self) -> np.dtype:
-        return self.tensors[EMBEDDING].dtype
+        return self.tensors[self.config.embedding].dtype
 
     def read_ends(self) -> dict[str, np.ndarray]:
         """Returns the embedding, the last norm and, unless it is the embedding, the head."""
-        names = filter(self.tensors.get, (EMBEDDING, _NORM, _HEAD_WEIGHT))
+        names = filter(self.tensors.get, self.config.outer_shapes())
         return {name: self.tensors[name].read() for name in names}
 
     def ends(self) -> Params:
+        """The same on the device, as the decoder's parameters."""
         if not self.predicts:
             raise ValueError(
-                f"{self.source.name} has no lm_head.weight, so it predicts no tokens. It can only "
-                "be quantized, with --calibration FILE."
+                f"{self.source.name} has no {self.config.head}, so it predicts no tokens. It can "
+                f"only be quantized, with {option('calibration', 'FILE')}."
             )
-        flat = {name.removeprefix("model."): array for name, array in self.read_ends().items()}
-        return jax.device_put(nest(flat))
+        return self._as_params(self.read_ends())
 
     def head(self, dtype: np.dtype) -> Params:
         """Returns what turns the last block's output into logits."""
-        head = (
-            self.tensors.get(_HEAD_WEIGHT, self.tensors[EMBEDDING]).read().astype(dtype, copy=False)
-        )
-        flat = {"norm.weight": self.tensors[_NORM].read(), "lm_head.weight": head}
-        return jax.device_put(nest(flat))
+        config, tensors = self.config, self.tensors
+        norm = config.outer_shapes().keys() - {config.embedding, config.head}
+        head = tensors.get(config.head, tensors[config.embedding]).read().astype(dtype, copy=False)
+        return self._as_params({name: tensors[name].read() for name in norm} | {config.head: head})
+
+    def _as_params(self, stored: Flat) -> Params:
+        return jax.device_put(nest({self.config.parameter_name(n): t for n, t in stored.items()}))
 
     def block(self, number: int) -> Params:
-        def read(name: str) -> np.ndarray:
-            return self.tensors[prefix(number) + name].read()
+        """Returns a block's parameters on the device. Quantized weights stay packed."""
+        block, start, scheme = self.config.blocks[number], self.config.prefix(number), self.scheme
 
-        flat: dict[str, Any] = {name: read(name) for name in self.config.vectors()}
-        for name, shape in self.config.projections().items():
-            if f"{prefix(number)}{name}.weight_scale" in self.tensors:
-                parts = {
-                    p: read(f"{name}.{p}") for p in compressed_tensors.shapes(self.scheme, *shape)
-                }
-                weight = compressed_tensors.from_tensors(self.scheme, parts, shape, self.dtype)
+        def read(name: str) -> np.ndarray:
+            return self.tensors[start + name].read()
+
+        flat: dict[str, Leaf] = {}
+        for name, shape in block.layers().items():
+            if scheme is not None and f"{start}{name}.weight_scale" in self.tensors:
+                parts = {p: read(f"{name}.{p}") for p in compressed_tensors.shapes(scheme, *shape)}
+                weight = compressed_tensors.from_tensors(scheme, parts, shape, self.dtype)
                 flat[f"{name}.weight"] = weight
-            else:
-                flat[f"{name}.weight"] = read(f"{name}.weight")
+        flat |= {name: read(name) for name in block.shapes() if name not in flat}
         return jax.device_put(nest(flat))
 
     def params(self) -> Params:
         return self.ends() | {"layers": [self.block(i) for i in range(self.config.depth)]}
 
 
-def _dtypes(part: str, scheme: Any) -> tuple[Any, ...]:
+def _dtypes(part: str, scheme: Format) -> tuple[DTypeLike, ...]:
     if part.endswith("scale"):
         return _FLOATS
     if part == "weight":
@@ -186,7 +194,10 @@ def _some(names: Collection[str]) -> str:
 
 
 def _compare(
-    model: str, found: Mapping[str, Tensor], expected: Shapes, dtypes: Mapping[str, tuple[Any, ...]]
+    model: str,
+    found: Mapping[str, Tensor],
+    expected: Shapes,
+    dtypes: Mapping[str, tuple[DTypeLike, ...]],
 ) -> None:
     problem = f"The weights of {model} do not fit its config.json:"
     if missing := expected.keys() - found:
@@ -205,7 +216,7 @@ def _compare(
             raise ValueError(f"{problem} {name} is {actual.dtype}.")
 
 
-def load(model: str | os.PathLike[str], *, dtype: Any = None) -> tuple[Apply, Params]:
+def load(model: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> tuple[Apply, Params]:
     """Loads a float or compressed-tensors checkpoint of Llama, Mistral, Qwen2 or Qwen3.
 
     Args:
@@ -222,13 +233,13 @@ def load(model: str | os.PathLike[str], *, dtype: Any = None) -> tuple[Apply, Pa
     if dtype is not None:
         params = cast(params, dtype)
     apply = functools.partial(decoder.model, checkpoint.config)
-    return Compressed(apply) if checkpoint.scheme else apply, params
+    return apply if checkpoint.scheme is None else Compressed(apply), params
 
 
-def cast(params: Params, dtype: Any) -> Params:
+def cast(params: Params, dtype: DTypeLike) -> Params:
     """Changes the dtype of float weights, and the one that packed weights expand to."""
 
-    def one(leaf: Any) -> Any:
+    def one(leaf: Leaf) -> Leaf:
         if isinstance(leaf, QuantizedArray):
             return dataclasses.replace(leaf, dtype=np.dtype(dtype))
         return leaf.astype(dtype)

@@ -3,42 +3,49 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 
-from jaxcomp.llm.io.reader import prefix
-from jaxcomp.llm.models.spec import ATTENTION, MLP, Config
+from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import LOG
+from jaxcomp.llm.spelling import option
 from jaxcomp.ptq.recipe import Recipe
 
 # Those that its Marlin kernel takes, beside a scale per channel.
 GROUP_SIZES = 128, 64, 32
-_FUSED = ATTENTION[:3], MLP[:2]
-# Tensor parallelism splits these layers by their inputs, and so by their groups.
-_SPLIT = ATTENTION[3], MLP[2]
 _DEVICES = 1, 2, 4, 8
 # Groups are not made smaller for a split that leaves each device less of the MLP than this.
 _LEAST_SHARE = 2048
 
 
-def partners(config: Config, layers: Collection[str]) -> set[str]:
+def partners(spec: Spec, layers: Collection[str]) -> set[str]:
     """The other layers that vLLM fuses with these."""
-    fused = ({prefix(n) + name for name in group} for n in range(config.depth) for group in _FUSED)
+    fused = (
+        {spec.prefix(number) + name for name in group}
+        for number, block in enumerate(spec.blocks)
+        for group in block.fused()
+    )
     return {name for group in fused if not group.isdisjoint(layers) for name in group} - {*layers}
 
 
 def with_group_size(
-    recipe: Recipe, config: Config, inputs: Mapping[str, int], splittable: bool = True
+    recipe: Recipe, spec: Spec, inputs: Mapping[str, int], splittable: bool = True
 ) -> Recipe:
     """Checks the group size, or chooses the largest that splits over as many devices as any."""
     if recipe.format.scales != "group":
         return recipe
-    kv_heads = config.kv_heads
     counts = [
         count
         for count in _DEVICES
-        if config.heads % count == config.intermediate % count == 0
-        and (kv_heads % count == 0 or count % kv_heads == 0)
-        and (count == 1 or config.intermediate // count >= _LEAST_SHARE)
+        if all(
+            block.splits(count) and (count == 1 or block.mlp.width // count >= _LEAST_SHARE)
+            for block in spec.blocks
+        )
     ]
-    widths = {n for name, n in inputs.items() if name.endswith(_SPLIT)}
+    # Tensor parallelism splits these layers by their inputs, and so by their groups.
+    split = {
+        spec.prefix(number) + name
+        for number, block in enumerate(spec.blocks)
+        for name in block.row_parallel()
+    }
+    widths = {n for name, n in inputs.items() if name in split}
 
     def devices(size: int) -> int:
         return max(count for count in counts if all(n % (count * size) == 0 for n in widths))
@@ -49,11 +56,12 @@ def with_group_size(
             name = next(name for name, n in inputs.items() if n % GROUP_SIZES[-1])
             raise ValueError(
                 f"None of the group sizes 128, 64 and 32 divides {name} ({inputs[name]} inputs). "
-                "Pass --group-size channel for one scale per output, or --ignore such layers."
+                f"Pass {option('group_size', 'channel')} for one scale per output, or "
+                f"{option('ignore')} such layers."
             )
         size = max(fitting, key=devices) if splittable else fitting[0]
-        split = f" when vLLM splits it over {devices(size)} GPUs" * (size != fitting[0])
-        LOG.info("Using groups of %s, the largest size that divides every layer%s.", size, split)
+        why = f" when vLLM splits it over {devices(size)} GPUs" * (size != fitting[0])
+        LOG.info("Using groups of %s, the largest size that divides every layer%s.", size, why)
         recipe = dataclasses.replace(recipe, group_size=size)
     recipe = recipe.for_layers(inputs)
     assert isinstance(recipe.group_size, int)
@@ -61,7 +69,9 @@ def with_group_size(
         LOG.warning("vLLM's Marlin kernel takes groups of 32, 64 or 128, or a channel.")
     elif (most := devices(recipe.group_size)) < counts[-1]:
         LOG.info(
-            "vLLM's tensor-parallel size can be at most %s. --group-size channel would allow %s.",
-            *(most, counts[-1]),
+            "vLLM's tensor-parallel size can be at most %s. %s would allow %s.",
+            most,
+            option("group_size", "channel"),
+            counts[-1],
         )
     return recipe

@@ -7,10 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.llm.models.spec import ATTENTION, MLP
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
 
+ATTENTION = tuple(f"self_attn.{name}_proj" for name in "qkvo")
+MLP = tuple(f"mlp.{name}_proj" for name in ("gate", "up", "down"))
 # What makes a tensor, one feature at a time, and the layers that read it.
 Pairs = Mapping[str, tuple[str, ...]]
 

@@ -13,10 +13,11 @@ from jaxcomp.graph.compressed import Compressed
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.models import decoder
-from jaxcomp.llm.models.decoder import Cache, Params
+from jaxcomp.llm.models.decoder import Params
 from jaxcomp.llm.models.dtypes import working_dtype
 from jaxcomp.llm.models.spec import Config
 
+Cache = Any
 _STAGES, _LEAST_GROWTH = 4, 128
 
 

@@ -1,13 +1,14 @@
 """The rotary position embeddings that a config.json can ask for."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-Settings = Mapping[str, Any]
+from jaxcomp.llm.models.config import Json, number
 
 
 class Rope(NamedTuple):
@@ -26,7 +27,7 @@ class Rope(NamedTuple):
     growth: float | None = None
     magnitude: float = 1.0
 
-    def frequencies(self, positions: Any) -> Any:
+    def frequencies(self, positions: jax.Array) -> jax.Array | np.ndarray:
         """The angles for a sequence that so far ends with these positions."""
         short = np.array(self.short, np.float32)
         if self.limit is None:
@@ -37,15 +38,17 @@ class Rope(NamedTuple):
         stretch = 1 + self.growth * jnp.maximum(length / self.limit - 1, 0)
         return short * stretch ** -np.linspace(0, 1, len(short), dtype=np.float32)
 
+    def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """Turns [batch, positions, heads, head size]. Dimension i pairs with i + head size / 2."""
+        angles = positions[:, None, None].astype(jnp.float32) * self.frequencies(positions)
+        waves = [self.magnitude * wave(angles) for wave in (jnp.cos, jnp.sin)]
+        # Without the barrier, XLA computes each sine again for every head of every sequence.
+        cos, sin = jax.lax.optimization_barrier(waves)
+        a, b = jnp.split(x, 2, -1)
+        return jnp.concat([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
-def number(raw: Settings, key: str, default: float | None = None) -> float:
-    value = default if raw.get(key) is None else raw[key]
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"config.json must give {key} as a positive number, not {value!r}.")
-    return value
 
-
-def parse(raw: Settings, head_size: int) -> Rope:
+def parse(raw: Json, head_size: int) -> Rope:
     """`raw` is the whole config, with its defaults."""
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
@@ -72,11 +75,11 @@ def _floats(array: np.ndarray) -> tuple[float, ...]:
     return tuple(array.tolist())
 
 
-def _trained(settings: Settings) -> float:
+def _trained(settings: Json) -> float:
     return number(settings, "original_max_position_embeddings")
 
 
-def _factor(settings: Settings) -> float:
+def _factor(settings: Json) -> float:
     implied = number(settings, "max_position_embeddings") / _trained(settings)
     return number(settings, "factor", implied)
 
@@ -85,13 +88,13 @@ def _blend(plain: np.ndarray, factor: float, kept: np.ndarray) -> tuple[float, .
     return _floats(kept * plain + (1 - kept) * (plain / factor))
 
 
-def _llama3(plain: np.ndarray, settings: Settings) -> Rope:
+def _llama3(plain: np.ndarray, settings: Json) -> Rope:
     ramp = [number(settings, f"{end}_freq_factor") for end in ("low", "high")]
     kept = np.interp(_trained(settings) * plain / (2 * np.pi), ramp, [0, 1])
     return Rope(_blend(plain, number(settings, "factor"), kept))
 
 
-def _yarn(plain: np.ndarray, settings: Settings) -> Rope:
+def _yarn(plain: np.ndarray, settings: Json) -> Rope:
     """arXiv 2309.00071. The pairs that turn few times within the trained context are slowed."""
     factor, pairs = _factor(settings), len(plain)
     turns = np.array([settings.get("beta_fast") or 32, settings.get("beta_slow") or 1], float)
@@ -107,7 +110,7 @@ def _yarn(plain: np.ndarray, settings: Settings) -> Rope:
     return Rope(_blend(plain, factor, kept), magnitude=magnitude)
 
 
-def _longrope(plain: np.ndarray, settings: Settings) -> Rope:
+def _longrope(plain: np.ndarray, settings: Json) -> Rope:
     """arXiv 2402.13753."""
 
     def slowed(key: str) -> tuple[float, ...]:
@@ -120,17 +123,17 @@ def _longrope(plain: np.ndarray, settings: Settings) -> Rope:
     return Rope(slowed("short_factor"), slowed("long_factor"), _trained(settings), None, magnitude)
 
 
-def _dynamic(plain: np.ndarray, settings: Settings) -> Rope:
+def _dynamic(plain: np.ndarray, settings: Json) -> Rope:
     limit = number(settings, "max_position_embeddings")
     return Rope(_floats(plain), limit=limit, growth=number(settings, "factor"))
 
 
-def _proportional(plain: np.ndarray, settings: Settings) -> Rope:
+def _proportional(plain: np.ndarray, settings: Json) -> Rope:
     turning = np.arange(len(plain)) < int(number(settings, "partial_rotary_factor", 1) * len(plain))
     return Rope(_floats(turning * plain / number(settings, "factor", 1)))
 
 
-_KINDS: dict[str, Callable[[np.ndarray, Settings], Rope]] = {
+_KINDS: dict[str, Callable[[np.ndarray, Json], Rope]] = {
     "default": lambda plain, _: Rope(_floats(plain)),
     "linear": lambda plain, settings: Rope(_floats(plain / number(settings, "factor"))),
     "llama3": _llama3,

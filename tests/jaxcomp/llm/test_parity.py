@@ -12,7 +12,7 @@ import jaxcomp
 from jaxcomp.graph import paths
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.models import spec
+from jaxcomp.llm.models import mlp, spec
 from tests import tiny_llm
 from tests.tiny_llm import TOKENS
 from tests.toys import assert_close
@@ -140,17 +140,20 @@ def test_float_logits(tmp_path, name):
     assert_close(our_logits(tmp_path, tokens), their_logits(tmp_path, tokens))
 
 
-@pytest.mark.parametrize("family", spec._FAMILIES)
+@pytest.mark.parametrize("family", spec.ARCHITECTURES)
 def test_a_config_may_leave_out_every_default(family):
     theirs = transformers.AutoConfig.for_model(family).to_dict()
     ours = spec.parse({"model_type": family})
     assert ours == dataclasses.replace(spec.parse(theirs), context=None)
-    assert spec._FAMILIES[family]["max_position_embeddings"] == theirs["max_position_embeddings"]
+    assert (
+        spec.ARCHITECTURES[family].defaults["max_position_embeddings"]
+        == theirs["max_position_embeddings"]
+    )
 
 
 def test_activations():
     x = np.linspace(-7, 7, 29, dtype=np.float32)
-    for name, ours in spec._ACTIVATIONS.items():
+    for name, ours in mlp.ACTIVATIONS.items():
         assert_close(ours(x), transformers.activations.ACT2FN[name](torch.tensor(x)).numpy())
 
 
