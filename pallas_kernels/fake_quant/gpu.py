@@ -5,7 +5,7 @@ Triton neither masks a block that overhangs its array nor orders its programs. S
 store has a mask, and each program writes its own partial sums, which are added up outside.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,18 +14,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from pallas_kernels import sharding
-from pallas_kernels.fake_quant import reference
+from pallas_kernels.fake_quant.passes import Body, Passes
 from pallas_kernels.grids import round_half_even
 
 # Powers of two, as Triton requires.
 BLOCK_SIZE = 4096
 BLOCK_COLUMNS = 64
 WARPS = 8
-
-
-def _keep_nan(inverse_d: jax.Array, x: jax.Array, q_m: jax.Array) -> jax.Array:
-    """Triton's minimum and maximum drop a NaN, so it goes round the clipping by way of 1 / d."""
-    return jnp.where((x == x) & (q_m == q_m), inverse_d, jnp.nan)
 
 
 def _masks(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
@@ -39,15 +34,15 @@ def _masks(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[jax.Array, j
     return inside(0, (block[0], 1)) & columns, columns
 
 
-def _call(
+def _map_blocks(
     name: str,
-    body: Callable[..., Sequence[jax.Array | None]],
+    body: Body,
     tensors: Sequence[jax.Array],
     scalars: Sequence[jax.Array | None],
     sums: int,
     interpret: bool,
 ) -> list[jax.Array]:
-    """Maps `body(*tensors, *scalars)` over blocks. It gives a tensor, then `sums` terms to add."""
+    """A `passes.MapBlocks`."""
     x, scalar_shape = tensors[0], jax.tree.leaves(scalars)[0].shape
     channels = scalar_shape[-1] if scalar_shape else 1
     shape = (x.size // channels, channels)
@@ -89,66 +84,6 @@ def _call(
     return [out.reshape(x.shape), *(partial.sum(0).reshape(scalar_shape) for partial in partials)]
 
 
-def forward(
-    x: jax.Array, d: jax.Array, q_m: jax.Array, t: jax.Array | None, *, interpret: bool = False
-) -> jax.Array:
-    """`reference.forward`, as one kernel."""
-
-    def body(x: jax.Array, d: Any, inverse_d: Any, q_m: Any, t: Any) -> list[jax.Array]:
-        return [reference.codes(x, _keep_nan(inverse_d, x, q_m), q_m, t, round_half_even) * d]
-
-    return _call("fake_quant_forward", body, [x], [d, 1 / d, q_m, t], 0, interpret)[0]
-
-
-def backward(
-    x: jax.Array,
-    cotangent: jax.Array,
-    d: jax.Array,
-    q_m: jax.Array,
-    t: jax.Array | None,
-    *,
-    interpret: bool = False,
-) -> reference.Gradients:
-    """`reference.backward`, as one kernel that reads `x` and the cotangent once."""
-
-    def body(x: jax.Array, cotangent: Any, inverse_d: Any, q_m: Any, t: Any) -> reference.Gradients:
-        inverse_d = _keep_nan(inverse_d, x, q_m)
-        return reference.gradient_terms(x, cotangent, inverse_d, q_m, t, round_half_even)
-
-    sums = 2 if t is None else 3
-    for_x, for_d, for_q_m, *for_t = _call(
-        "fake_quant_backward", body, [x, cotangent], [1 / d, q_m, t], sums, interpret
-    )
-    return for_x, for_d, for_q_m, for_t[0] if for_t else None
-
-
-def lsq_forward(
-    x: jax.Array, d: jax.Array, z: Any, *, ends: reference.Ends, interpret: bool = False
-) -> jax.Array:
-    """`reference.lsq_forward`, as one kernel."""
-
-    def body(x: jax.Array, d: Any, inverse_d: Any, z: Any) -> list[jax.Array]:
-        return [
-            reference.lsq_values(reference.lsq_codes(x, inverse_d, z, ends, round_half_even), d, z)
-        ]
-
-    return _call("lsq_forward", body, [x], [d, 1 / d, z], 0, interpret)[0]
-
-
-def lsq_backward(
-    x: jax.Array,
-    cotangent: jax.Array,
-    d: jax.Array,
-    z: jax.Array | None,
-    *,
-    ends: reference.Ends,
-    interpret: bool = False,
-) -> reference.LsqGradients:
-    """`reference.lsq_backward`, as one kernel."""
-
-    def body(x: jax.Array, cotangent: Any, inverse_d: Any, z: Any) -> reference.LsqGradients:
-        return reference.lsq_gradient_terms(x, cotangent, inverse_d, z, ends, round_half_even)
-
-    sums = 1 if z is None else 2
-    for_x, for_d, *for_z = _call("lsq_backward", body, [x, cotangent], [1 / d, z], sums, interpret)
-    return for_x, for_d, for_z[0] if for_z else None
+_PASSES = Passes(_map_blocks, round_=round_half_even, clipping_drops_nan=True)
+forward, backward = _PASSES.forward, _PASSES.backward
+lsq_forward, lsq_backward = _PASSES.lsq_forward, _PASSES.lsq_backward

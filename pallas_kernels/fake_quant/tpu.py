@@ -5,7 +5,7 @@ as rows as wide as the input, so both layouts share one kernel. Each grid step w
 partial sums, which are added up outside, so the steps may run on any core in any order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import sharding
-from pallas_kernels.fake_quant import reference
+from pallas_kernels.fake_quant.passes import Body, Passes
 
 # Along each axis, a block is a whole number of tiles or else the whole axis.
 TILE = (16, 128)
@@ -32,15 +32,15 @@ def _block(rows: int, columns: int) -> tuple[int, int]:
     return min(rows, tiles_down * TILE[0]), columns
 
 
-def _call(
+def _map_blocks(
     name: str,
-    body: Callable[..., Sequence[jax.Array | None]],
+    body: Body,
     tensors: Sequence[jax.Array],
     scalars: Sequence[jax.Array | None],
     sums: int,
     interpret: Interpret,
 ) -> list[jax.Array]:
-    """Maps `body(*tensors, *scalars)` over blocks. It gives a tensor, then `sums` terms to add."""
+    """A `passes.MapBlocks`."""
     x, scalar = tensors[0], jax.tree.leaves(scalars)[0]
     columns = x.shape[-1] if x.ndim else 1
     rows = x.size // columns
@@ -81,60 +81,6 @@ def _call(
     return [out.reshape(x.shape), *(each.sum(axes).reshape(scalar.shape) for each in partials)]
 
 
-def forward(
-    x: jax.Array, d: jax.Array, q_m: jax.Array, t: jax.Array | None, *, interpret: Interpret = False
-) -> jax.Array:
-    """`reference.forward`, as one kernel."""
-
-    def body(x: jax.Array, d: jax.Array, *grid: Any) -> list[jax.Array]:
-        return [reference.codes(x, *grid) * d]
-
-    return _call("fake_quant_forward", body, [x], [d, 1 / d, q_m, t], 0, interpret)[0]
-
-
-def backward(
-    x: jax.Array,
-    cotangent: jax.Array,
-    d: jax.Array,
-    q_m: jax.Array,
-    t: jax.Array | None,
-    *,
-    interpret: Interpret = False,
-) -> reference.Gradients:
-    """`reference.backward`, as one kernel that reads `x` and the cotangent once."""
-    body = reference.gradient_terms
-    sums = 2 if t is None else 3
-    for_x, for_d, for_q_m, *for_t = _call(
-        "fake_quant_backward", body, [x, cotangent], [1 / d, q_m, t], sums, interpret
-    )
-    return for_x, for_d, for_q_m, for_t[0] if for_t else None
-
-
-def lsq_forward(
-    x: jax.Array, d: jax.Array, z: Any, *, ends: reference.Ends, interpret: Interpret = False
-) -> jax.Array:
-    """`reference.lsq_forward`, as one kernel."""
-
-    def body(x: jax.Array, d: Any, inverse_d: Any, z: Any) -> list[jax.Array]:
-        return [reference.lsq_values(reference.lsq_codes(x, inverse_d, z, ends), d, z)]
-
-    return _call("lsq_forward", body, [x], [d, 1 / d, z], 0, interpret)[0]
-
-
-def lsq_backward(
-    x: jax.Array,
-    cotangent: jax.Array,
-    d: jax.Array,
-    z: jax.Array | None,
-    *,
-    ends: reference.Ends,
-    interpret: Interpret = False,
-) -> reference.LsqGradients:
-    """`reference.lsq_backward`, as one kernel."""
-
-    def body(x: jax.Array, cotangent: Any, inverse_d: Any, z: Any) -> reference.LsqGradients:
-        return reference.lsq_gradient_terms(x, cotangent, inverse_d, z, ends)
-
-    sums = 1 if z is None else 2
-    for_x, for_d, *for_z = _call("lsq_backward", body, [x, cotangent], [1 / d, z], sums, interpret)
-    return for_x, for_d, for_z[0] if for_z else None
+_PASSES = Passes(_map_blocks)
+forward, backward = _PASSES.forward, _PASSES.backward
+lsq_forward, lsq_backward = _PASSES.lsq_forward, _PASSES.lsq_backward
