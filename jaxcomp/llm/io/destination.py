@@ -1,4 +1,4 @@
-"""The folder that receives a result. Only what jaxcomp wrote there is replaced, and only unchanged."""
+"""The folder of a result. Only what jaxcomp wrote there is replaced, and only unchanged."""
 
 import shutil
 from collections.abc import Mapping

@@ -176,7 +176,12 @@ class Staging:
         write_json(self._folder / REPORT, whole := checksums.sealed(report, {**digests, **copied}))
         return whole
 
+    def holds_replaced(self) -> bool:
+        """Whether files that `publish` moved out of the destination are still here."""
+        return bool(files.visible(self._replaced))
+
     def publish(self, out: Path) -> None:
+        """Moves the finished checkpoint to `out`. If that fails, `out` is put back as it was."""
         shutil.rmtree(self._replaced, ignore_errors=True)
         destination.publish(self._folder, out, self._replaced)
 

@@ -132,7 +132,9 @@ def test_hidden_files_stay_and_never_block(model, out, partial):
 
 @pytest.mark.parametrize("options", [(), ("--restart",)])
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "mine.txt"])
-def test_an_edit_in_the_draft_stops_a_rerun(model, partial, tmp_path, capsys, name, options):
+def test_an_edit_in_the_staging_folder_stops_a_rerun(
+    model, partial, tmp_path, capsys, name, options
+):
     put(partial / "model", {name: "mine"})
     assert quantize(model, tmp_path / "out", *options) == 1
     assert name in capsys.readouterr().err and (partial / "model" / name).read_text() == "mine"
@@ -149,7 +151,7 @@ def test_an_odd_path_resumes(tmp_path, monkeypatch):
     name = "run[1] *?{a}%20#|\\é日本".ljust(250, "x")
     model = tiny_llm.write(tmp_path / "model [1]*")
     (tmp_path / "link").symlink_to(out := model / name)
-    with mock.patch.object(staging.Draft, "publish", side_effect=KeyboardInterrupt):
+    with mock.patch.object(staging.Staging, "publish", side_effect=KeyboardInterrupt):
         assert quantize(model, tmp_path / "link", *RTN) == 130
     assert quantize(model, tmp_path / "link", *RTN) == 0
     assert tiny_llm.report(out)["resumed_after"] == 2 and not [*model.glob(".*")]
@@ -175,13 +177,13 @@ def test_the_working_folder_takes_a_result(model, out, monkeypatch):
 
 def test_the_earlier_result_outlives_every_failure(model, out, capsys):
     before, save_file, move = contents(out), safetensors.numpy.save_file, shutil.move
-    draft = out.with_name(".out.partial") / "model"
+    staged = out.with_name(".out.partial") / "model"
 
     def writes_zeros(arrays, *rest):
         save_file({name: 0 * array for name, array in arrays.items()}, *rest)
 
     def fails_to_arrive(origin, target):
-        if origin == draft / SHARD:
+        if origin == staged / SHARD:
             raise OSError(5, "Input/output error")
         move(origin, target)
 
@@ -193,11 +195,11 @@ def test_the_earlier_result_outlives_every_failure(model, out, capsys):
             assert quantize(model, out, *RTN) == 1
         assert message in capsys.readouterr().err and contents(out) == before
 
-    expected = shards(draft)
+    expected = shards(staged)
     shutil.rmtree(out)
     out.mkdir()
     for name in (checksums.REPORT, SHARD):  # As a kill in the middle of the move leaves them.
-        (draft / name).rename(out / name)
+        (staged / name).rename(out / name)
     assert quantize(model, out, *RTN) == 0
     assert shards(out) == expected and tiny_llm.report(out)["resumed_after"] == 2
 

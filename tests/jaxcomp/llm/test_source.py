@@ -12,9 +12,12 @@ from safetensors.numpy import save_file
 
 import jaxcomp
 from jaxcomp.llm.io import companions
-from jaxcomp.llm.io.reader import EMBEDDING, Checkpoint
+from jaxcomp.llm.io.dense import DenseWriter
+from jaxcomp.llm.io.hub import Source
+from jaxcomp.llm.io.reader import Checkpoint
 from tests import tiny_llm
 
+EMBEDDING = "model.embed_tokens.weight"
 WEIGHTS = tiny_llm.weights()
 TABLE = WEIGHTS[EMBEDDING]
 
@@ -23,6 +26,10 @@ def assert_loads(model):
     found = {name: tensor.read() for name, tensor in Checkpoint(model).tensors.items()}
     np.testing.assert_equal(found, WEIGHTS)
     assert {array.dtype.name for array in found.values()} == {"float32"}
+
+
+def written_config(model):
+    return DenseWriter(Checkpoint(model), {}, [], staging=None).config()
 
 
 @pytest.fixture
@@ -48,6 +55,31 @@ def test_a_cache_with_only_some_files_serves_offline(snapshot, monkeypatch, inco
     (snapshot / "part-0.safetensors").unlink()
     with pytest.raises(OSError, match="could not be downloaded" if incomplete else "is missing"):
         jaxcomp.llm.load("owner/name")
+
+
+def test_a_revision_names_one_commit_of_the_cache(snapshot):
+    tiny_llm.write(snapshot)
+    tagged = tiny_llm.write(snapshot.with_name("b" * 40), note="tagged")
+    (snapshot.parents[1] / "refs" / "v1").write_text(tagged.name)
+    assert Source("owner/name").commit == snapshot.name
+    for revision in ("v1", tagged.name):
+        source = Source("owner/name", revision)
+        assert source.commit == tagged.name and source.json("config.json")["note"] == "tagged"
+    with pytest.raises(OSError, match="revision 'v2'"):
+        Source("owner/name", "v2")
+    assert Source(tagged).commit is None
+    with pytest.raises(ValueError, match="is a local folder"):
+        Source(tagged, "v1")
+
+
+def test_later_files_come_from_the_first_commit(snapshot, monkeypatch):
+    unknown = huggingface_hub.errors.RevisionNotFoundError("404", response=mock.Mock())
+    download = mock.Mock(side_effect=[tiny_llm.write(snapshot), snapshot, unknown])
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    Source("owner/name", "moving").fetch(["absent"])
+    assert [call.kwargs["revision"] for call in download.mock_calls] == ["moving", snapshot.name]
+    with pytest.raises(FileNotFoundError, match="has no branch, tag or commit 'v2'"):
+        Source("owner/name", "v2")
 
 
 def test_the_hub_gives_the_single_file_and_the_companions(snapshot, tmp_path, monkeypatch):
@@ -102,7 +134,7 @@ def test_shards_that_are_named_otherwise(tmp_path):
     places = dict.fromkeys(WEIGHTS, "weights/a.safetensors") | {EMBEDDING: "b.safetensors"}
     (model / "own.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert_loads(model)
-    assert "transformers_weights" not in Checkpoint(model).quantized_config({})
+    assert "transformers_weights" not in written_config(model)
     save_file({EMBEDDING: -TABLE}, model / "b.safetensors")
     with pytest.raises(ValueError, match="in two shards, and they differ"):
         jaxcomp.llm.load(model)
@@ -117,7 +149,7 @@ def test_a_shard_that_only_repeats_the_head_still_identifies_the_job(tmp_path):
 
 def test_a_head_that_differs_is_not_tied(tmp_path):
     model = tiny_llm.write(tmp_path / "model", WEIGHTS | {"lm_head.weight": -TABLE})
-    assert not Checkpoint(model).quantized_config({})["tie_word_embeddings"]
+    assert not written_config(model)["tie_word_embeddings"]
 
 
 def test_weights_that_may_matter_are_never_left_out(tmp_path):

@@ -1,0 +1,89 @@
+"""Writes the params of a loaded model as a Hugging Face folder."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcomp.graph import hosts
+from jaxcomp.llm.io import companions, destination, files, stored_params, writer
+from jaxcomp.llm.io.checksums import REPORT_VERSION
+from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.io.staging import Staging
+from jaxcomp.llm.io.stored_params import StoredParams
+from jaxcomp.llm.io.writer import Writer
+from jaxcomp.llm.models.dense import Params
+
+
+def save(checkpoint: Checkpoint, params: Params, out: str | os.PathLike[str]) -> Path:
+    """Writes `params` beside the config, tokenizer and companions of the model they came from.
+
+    Float weights give a plain folder, and `QuantizedArray`s a compressed-tensors one. One block at
+    a time is brought to the host. With several processes all must call it, and the first writes.
+
+    Args:
+      checkpoint: the model that was loaded.
+      params: nested as `load` gives them.
+      out: a new or empty folder, or one that holds only an unchanged result of jaxcomp's.
+
+    Returns:
+      The absolute path of `out`.
+    """
+    folder = Path(os.path.realpath(files.local(out)))
+    stored = stored_params.of(checkpoint, params)
+    kind = writer.choose(stored.formats)
+    kind.check(checkpoint.config, stored.formats)
+    workspace, output = None, None
+    try:
+        with hosts.together():
+            if jax.process_index() == 0:
+                destination.earlier_result(folder, saving=True)
+                copied = companions.find(checkpoint.source, [folder])
+                workspace = _workspace(folder)
+                staging = Staging(workspace, len(stored.blocks) + 1)
+                output = kind(checkpoint, stored.formats, stored.ignored, staging)
+                staging.start(_with_dtype(output.config(), stored.dtype), copied)
+        _write(stored, output)
+        with hosts.together():
+            if output is not None:
+                source = {"model": checkpoint.source.name, "commit": checkpoint.source.commit}
+                report = {"jaxcomp_report_version": REPORT_VERSION, destination.SAVED: True}
+                output.finish(report | source | {"skipped": stored.ignored})
+                staging.publish(folder)
+                staging.discard()
+    finally:
+        # A move that could not be undone leaves the only copy of the earlier result there.
+        if workspace is not None and not staging.holds_replaced():
+            shutil.rmtree(workspace, ignore_errors=True)
+    return folder
+
+
+def _workspace(out: Path) -> Path:
+    """A new hidden folder, on the file system of `out`."""
+    home = out if out.is_dir() else out.parent
+    home.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=".jaxcomp-saving-", dir=home))
+
+
+def _with_dtype(config: Mapping[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+    return {**config, **dict.fromkeys(keys, dtype.name)}
+
+
+def _write(stored: StoredParams, output: Writer | None) -> None:
+    """All hosts gather each shard, and the one that has an `output` writes it."""
+    ends = hosts.gather(stored.ends)
+    with hosts.together():
+        if output is not None:
+            output.write_ends(ends)
+    del ends
+    for number, block in enumerate(stored.blocks):
+        params = hosts.gather(block.params)
+        with hosts.together():
+            if output is not None:
+                output.write_block(number, block.fold(params))

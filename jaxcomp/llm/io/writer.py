@@ -1,0 +1,72 @@
+"""The seam between a job and the kind of folder that it writes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxcomp.llm.io.compressed_writer import CompressedTensorsWriter
+from jaxcomp.llm.io.dense import DenseWriter, Weight
+from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.io.staging import Staging
+from jaxcomp.llm.models.spec import Spec
+from jaxcomp.numerics.formats import Format
+from jaxcomp.ptq.fallbacks import LayerReport
+
+
+class Writer(Protocol):
+    """Writes a model into a staging folder: one shard for the embedding and head, and one a block.
+
+    Making one touches no file. The caller starts and publishes the staging folder:
+
+        writer = choose(formats)(checkpoint, formats, ignored, staging)
+        staging.start(writer.config(), companions)
+        writer.write_ends(tensors)
+        writer.write_block(0, params, reports)  # And so on.
+        report = writer.finish(report)
+        staging.publish(out)
+
+    Args:
+      checkpoint: the model that the result is a copy of.
+      formats: that of each quantized layer, by a name such as "model.layers.0.mlp.up_proj".
+      ignored: the dense layers that stay float, the head included.
+      staging: a folder of one more shard than there are blocks.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        formats: Mapping[str, Format],
+        ignored: Sequence[str],
+        staging: Staging,
+    ) -> None: ...
+
+    @staticmethod
+    def check(spec: Spec, formats: Mapping[str, Format]) -> None:
+        """Raises a ValueError that names a layer which it could not store."""
+
+    @staticmethod
+    def nbytes(spec: Spec, formats: Mapping[str, Format], dtype: np.dtype) -> int:
+        """The bytes of the result's tensors, if those that stay float have this dtype."""
+
+    def config(self) -> dict[str, Any]:
+        """The content of config.json."""
+
+    def write_ends(self, tensors: Mapping[str, np.ndarray]) -> None:
+        """Writes the embedding, the last norm and the head, given by their stored names."""
+
+    def write_block(
+        self, number: int, params: Mapping[str, Weight], reports: Sequence[LayerReport] = ()
+    ) -> None:
+        """Writes a block's weights, such as "mlp.up_proj.weight": on the host, and folded."""
+
+    def read_block(self, number: int) -> dict[str, Weight]:
+        """Returns the weights that `write_block` was given, on the host."""
+
+    def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:
+        """Completes the folder. Returns the report, with sizes, layers and checksums added."""
+
+
+def choose(formats: Mapping[str, Format]) -> type[Writer]:
+    """The writer for a model whose quantized layers have these formats."""
+    return CompressedTensorsWriter if formats else DenseWriter
