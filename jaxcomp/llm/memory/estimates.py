@@ -1,157 +1,213 @@
-"""The memory that each part of a quantization takes, as formulas in the model's shapes.
+"""The memory that each part of a quantization takes.
 
-The multiples of an array's size are those that XLA's buffer assignment gives each compiled stage.
-`benchmarks.compile_70b` prints both.
+The block, the formats and the engine each give their own bytes. They are asked in named
+quantities, so each figure carries the formula that made it.
 """
 
-import math
-import re
-from typing import NamedTuple
-
-import jax
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
 
 from jaxcomp.llm import malloc, scoring
-from jaxcomp.llm.data import batching, calibration
-from jaxcomp.llm.job import snapshots
+from jaxcomp.llm.memory import constants, shapes
+from jaxcomp.llm.memory.quantity import named
+from jaxcomp.llm.memory.shapes import Kind, Readers
 from jaxcomp.llm.settings import Job
-from jaxcomp.ptq import statistics
+from jaxcomp.ptq import footprint
 
-# The MB that Python, JAX, its compiler and Orbax take on a CPU, for plain rounding, rounding with
-# statistics, and GPTQ. Each is the highest figure of `benchmarks.large_models runtime`.
-_RUNTIME = (358, 409, 472) if jax.__version_info__ < (0, 11) else (331, 347, 397)
-# An allowance for an accelerator's libraries, which has not been measured.
-_ACCELERATOR_RUNTIME = 6000
+Place = Literal["device", "host", "disk"]
+RUNTIME, CACHED, PROGRESS = "runtime", "cached activations", "progress"
+
+_THROUGHOUT = (
+    *("block weights", "prefetch", "layer weights", "Hessians", "batches in flight"),
+    *("reading and writing", "holes in the heap"),
+)
+# The terms that are in memory together, beside the runtime and the cached activations.
+BLOCK_STAGES = {
+    "calibrating": (*_THROUGHOUT, "gathering", "forward pass"),
+    "factoring": (*_THROUGHOUT, "factoring"),
+    "solving": (*_THROUGHOUT, "solver"),
+}
 
 
-class Term(NamedTuple):
-    """Bytes on each "device", on each "host", or on its "disk"."""
+class Part(NamedTuple):
+    """The bytes that something takes on each device, on each host, or on its disk."""
 
     name: str
-    place: str
-    formula: str
-    numbers: str
-    bytes: int
+    place: Place
+    size: float
 
 
-class Symbol(NamedTuple):
-    value: float
-    meaning: str
-
-
-def _padded_tokens(job: Job, sequences: int) -> int:
-    rows = batching.rows_per_device(sequences, job.length, job.shards) * job.shards
-    return -(-sequences // rows) * rows * job.length
-
-
-def symbols(job: Job) -> dict[str, Symbol]:
-    config, recipe, shapes = job.config, job.recipe, job.config.projections().values()
-    outputs, inputs = max(job.chosen.values(), key=lambda shape: shape[::-1])
-    upper = sum((stop - start) * (inputs - start) for start, stop in statistics.edges(inputs))
-    rows = batching.rows_per_device(max(job.samples, calibration.HELD_OUT), job.length, job.shards)
-    drift = statistics.drift_rows(outputs, inputs, 1) if recipe.correction else 0
-    scales = (job.dtype.itemsize + (not recipe.format.symmetric)) * recipe.groups(inputs) / inputs
-    tokens, check = (_padded_tokens(job, count) for count in (job.samples, calibration.HELD_OUT))
-    streams = 2 if recipe.correction and not job.layer_parallel else 1
-    saved = job.working_dtype.itemsize * config.hidden * (streams * tokens + 2 * check) // job.hosts
-    sharers = 1 if any(size % job.shards for shape in shapes for size in shape) else job.shards
-    table = {
-        "h": (config.hidden, "hidden size"),
-        "f": (config.intermediate, "MLP size"),
-        "V": (config.vocabulary, "vocabulary"),
-        "A": (config.heads, "attention heads"),
-        "B": (config.depth, "blocks"),
-        "P": (sum(map(math.prod, shapes)), "weights in a block"),
-        "M": (max(map(math.prod, job.chosen.values())), "weights in the largest layer"),
-        "n": (inputs, "inputs of the widest layer"),
-        "d": (drift, "rows of its correction's statistics"),
-        "r": (drift // sharers if drift < inputs else drift, "those that a device then keeps"),
-        "u": (round(upper / inputs**2, 4), "share of a Hessian that is stored"),
-        "E": (1 if config.tied else 2, "embedding tables"),
-        "w": (job.dtype.itemsize, "bytes of a stored weight"),
-        "q": (round(recipe.format.grid.bits / 8 + scales, 4), "bytes of a quantized weight"),
-        "a": (job.working_dtype.itemsize, "bytes of an activation"),
-        "L": (job.length, "tokens in a sequence"),
-        "T": (tokens, "calibration tokens"),
-        "K": (check, "held-out tokens"),
-        "t": (rows * job.length, "tokens that a device takes at a time"),
-        "c": (job.token_bytes(False), "bytes that a waiting token takes"),
-        "k": (job.token_bytes(True), "the same for a held-out token"),
-        "S": (saved, "bytes of activations that a host saves after a block"),
-        "s": (snapshots.part_bytes(saved), "bytes of them that it saves at a time"),
-        "N": (job.shards, "devices that share a block"),
-        "D": (sharers, "devices that split a weight: N, or 1 if N does not divide them all"),
-        "G": (job.devices // job.shards, "blocks that are solved at once"),
-    }
-    return {name: Symbol(*entry) for name, entry in table.items()}
-
-
-def terms(job: Job, known: dict[str, Symbol], writing_rows: int) -> dict[str, Term]:
-    """Returns every term, with all activations on the device."""
-    config, recipe, platform = job.config, job.recipe, job.machine.platform
-    gptq, data = recipe.method == "gptq", recipe.needs_data
-    cache = 2 * config.kv_heads * config.head_size
-    on_cpu, copies = platform == "cpu", job.devices // job.shards
-    runtime = _RUNTIME[data + gptq] if on_cpu else _ACCELERATOR_RUNTIME
-    # Each device of its own compiles again, which on a CPU is about what GPTQ adds.
-    runtime += (copies - 1) * (_RUNTIME[2] - _RUNTIME[0])
-    # A CPU neither adds to a Hessian nor factors one in place.
-    gathering = "4 * n * d + w * M" if recipe.correction else ""
-    gathering = " + ".join(filter(None, [gathering, "4 * n * (u * n + d)" * (on_cpu and data)]))
-    squares = (2 if gptq else 1) + 1.25 * on_cpu
-    # Its matrix products also work on a copy of the factor, which XLA does not count.
-    solving = f"4 * n * ({'2 * ' * on_cpu}n + 2 * r) + 28 * M / D" if data else "8 * M / D"
-    formulas = {
-        "runtime": ("host", f"{runtime} * 10**6"),
-        "block weights": ("device", "(w + q) * P / D"),
-        "prefetch": ("device", "w * P / D"),
-        "layer weights": ("device", "(w + a) * M / D"),
-        "cached activations": ("device", "(c * T + k * K) / N"),
-        "Hessians": ("device", "4 * u * n * n" if data else "0"),
-        "gathering": ("device", gathering or "0"),
-        "forward pass": ("device", f"4 * a * M / D + t * max({16 if data else 12} * f, 4 * A * L)"),
-        "factoring": ("device", f"4 * n * ({squares:g} * n + 2 * r)" if data else "0"),
-        "solver": ("device", solving),
-        "reading and writing": ("host", "w * M / D + G * q * P + s"),
-        "holes in the heap": ("host", f"min({malloc.TRIM_BYTES}, c * T + k * K) / 2"),
-        "embeddings": ("host", "w * E * V * h"),
-        "head": ("host", "2 * a * V * h" if on_cpu else "(w + a) * V * h"),
-        "scoring": ("device", f"V * (a * h + {16 * scoring.CHUNK})"),
-        "freed logits": ("host", f"min({malloc.LARGEST_BLOCK}, V * {16 * scoring.CHUNK})"),
-        "own text": ("device", f"a * (B * P + E * V * h + {writing_rows} * B * L * {cache})"),
-        "progress": ("disk", "2 * S"),
-    }
-    result = {}
-    for name, (place, formula) in formulas.items():
-        numbers = re.sub(r"\b[A-Za-z]\b", lambda match: str(known[match[0]].value), formula)
-        size = eval(
-            numbers, {"__builtins__": {"max": max, "min": min}}
-        )  # It holds only the numbers above.
-        result[name] = Term(name, place, formula, numbers, math.ceil(size))
-    return result
-
-
-def stages(job: Job, writes: bool) -> dict[str, list[str]]:
-    """The terms that are in memory together, beside the runtime and the cached activations."""
-    always = ["block weights", "prefetch", "layer weights", "Hessians"]
-    always += ["reading and writing", "holes in the heap"]
-    return ({"writing text": ["own text"]} if writes else {}) | {
-        "embedding": ["embeddings"],
-        "calibrating": [*always, "gathering", "forward pass"],
-        "factoring": [*always, "factoring"],
-        "solving": [*always, "solver"],
-        "reading the head": ["head"],
-        "scoring": ["scoring", "freed logits"],
+def stages(writes_text: bool) -> dict[str, tuple[str, ...]]:
+    return {
+        **({"writing text": ("own text",)} if writes_text else {}),
+        "embedding": ("embeddings",),
+        **BLOCK_STAGES,
+        "reading the head": ("head",),
+        "scoring": ("scoring", "freed logits"),
     }
 
 
-def output_bytes(job: Job) -> int:
-    """The bytes of the result's tensors."""
-    config, recipe, size = job.config, job.recipe, job.dtype.itemsize
-    block = config.block().values()
-    ends = config.hidden * (1 + config.vocabulary * (1 if config.tied else 2))
-    total = float(size * (ends + config.depth * sum(map(math.prod, block))))
-    for outputs, inputs in job.chosen.values():
-        scales = 2 if recipe.format.scales == "tensor" else outputs * recipe.groups(inputs)
-        total += outputs * inputs * (recipe.format.grid.bits / 8 - size)
-        total += scales * (size + (not recipe.format.symmetric) / 2) + 16
-    return math.ceil(total)
+class Estimates:
+    """A job's parts. Where blocks or layers differ, each part is that of the most costly one."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._spec, self._platform = job, job.config, job.machine.platform
+        self._tokens, self._kinds = shapes.tokens(job), shapes.kinds(job)
+        self._stored = named("weight_bytes", job.dtype.itemsize, "bytes of a stored weight")
+        self._working = named("value_bytes", job.working_dtype.itemsize, "bytes of an activation")
+        self._hidden = named("hidden", self._spec.hidden, "hidden size")
+        self._vocabulary = named("vocabulary", self._spec.vocabulary, "tokens in the vocabulary")
+        self._tables = named("tables", 1 if self._spec.tied else 2, "the embedding and the head")
+        self._batch = named("batch", self._tokens.batch, "tokens that a device takes at a time")
+        self._parallel = named("parallel", job.devices // job.shards, "blocks solved at once")
+        sides = (n for kind in self._kinds for shape in kind.block.layers().values() for n in shape)
+        self._split = named(
+            "split",
+            1 if any(side % job.shards for side in sides) else job.shards,
+            "devices that split a weight: all that share a block, or 1 if they do not divide it",
+        )
+
+    def parts(self, writing_rows: int) -> dict[str, Part]:
+        """Returns every part by name, with all activations on the device."""
+        found = [self.runtime(), *self._activations()]
+        for kind in self._kinds:
+            found += self._block(kind)
+            for readers in kind.readers():
+                found += self._layers(kind, readers)
+        found += [*self._ends(), self.own_text(writing_rows)]
+        return _largest(found)
+
+    def runtime(self) -> Part:
+        on_cpu = constants.CPU_RUNTIME_MB
+        megabytes = constants.ACCELERATOR_RUNTIME_MB
+        if self._platform == "cpu":
+            megabytes = on_cpu[shapes.effort(self._job)]
+        size = named("libraries", megabytes * 10**6, "bytes of Python, JAX and its compiler")
+        if self._parallel > 1:  # Each device compiles again, which is about what GPTQ adds.
+            size += (self._parallel - 1) * ((on_cpu[2] - on_cpu[0]) * 10**6)
+        return Part(RUNTIME, "host", size)
+
+    def own_text(self, rows: int) -> Part:
+        """The whole model, and a key-value cache for this many sequences."""
+        kinds = self._kinds.items()
+        weights = sum(count * shapes.weights(kind.block) for kind, count in kinds)
+        cache = sum(count * kind.block.cache_width() for kind, count in kinds)
+        values = (
+            named("all_weights", weights, "weights in all blocks")
+            + self._tables * self._vocabulary * self._hidden
+            + named("rows", rows, "sequences that the model writes at once")
+            * named("length", self._job.length, "tokens in a sequence")
+            * named("cache", cache, "numbers that all blocks cache for a token")
+        )
+        return Part("own text", "device", self._working * values)
+
+    def embedded_share(self) -> float:
+        """The share of the cached activations that exists while the embedding is in memory."""
+        return float(self._between_blocks() / self._waiting_values())
+
+    def _waiting(self, streams: int) -> float:
+        widest = max(kind.block.waiting_width(streams) for kind in self._kinds)
+        widest += self._spec.hidden if self._job.layer_parallel else 0  # The round's own input.
+        models = "the quantized model" if streams == 1 else "both models"
+        return named(f"waiting_{streams}", widest, f"numbers that a token keeps for {models}")
+
+    def _counts(self) -> tuple[float, float]:
+        """The tokens that only the quantized model runs on, and those that both run on."""
+        tokens = self._tokens
+        single, paired = tokens.calibration - tokens.corrected, tokens.corrected + tokens.held_out
+        return (
+            named("tokens_1", single, "calibration tokens that only the quantized model runs on"),
+            named("tokens_2", paired, "those that both run on: corrected, or held out"),
+        )
+
+    def _waiting_values(self) -> float:
+        single, paired = self._counts()
+        return self._waiting(1) * single + self._waiting(2) * paired
+
+    def _between_blocks(self) -> float:
+        single, paired = self._counts()
+        return self._hidden * (single + 2 * paired)
+
+    def _activations(self) -> Iterator[Part]:
+        job, waiting = self._job, self._working * self._waiting_values()
+        shards = named("shards", job.shards, "devices that share a block")
+        yield Part(CACHED, "device", waiting / shards)
+        ahead = footprint.batches_in_flight(self._platform) - 1
+        in_flight = ahead * self._working * self._waiting(2) * self._batch if ahead else 0
+        yield Part("batches in flight", "device", in_flight)
+        trim = named("trim", malloc.TRIM_BYTES, "bytes allocated before the heap is trimmed")
+        yield Part("holes in the heap", "host", min(trim, waiting) / 2)
+        hosts = named("hosts", job.hosts, "processes that share the job")
+        # A save is deleted only once the next is whole.
+        yield Part(PROGRESS, "disk", 2 * self._working * self._between_blocks() / hosts)
+
+    def _block(self, kind: Kind) -> Iterator[Part]:
+        weights = named("block", shapes.weights(kind.block), "weights in a block")
+        yield Part(
+            "block weights", "device", (self._stored * weights + self._packed(kind)) / self._split
+        )
+        yield Part("prefetch", "device", self._stored * weights / self._split)
+
+    def _packed(self, kind: Kind) -> float:
+        layers = kind.block.layers()
+        size = sum(scheme.nbytes(layers[name], self._job.dtype) for name, scheme in kind.formats)
+        return named("packed", size, "bytes of a block's quantized weights")
+
+    def _layers(self, kind: Kind, readers: Readers) -> Iterator[Part]:
+        """The parts that depend on which layers are being solved."""
+        job, recipe, platform = self._job, self._job.recipe, self._platform
+        n, outputs = readers
+        inputs = named("inputs", n, "inputs of the layers that are being solved")
+        rows = named("outputs", footprint.solved_rows(outputs, n), "their outputs, in one solve")
+        share = named("upper", footprint.hessian_share(n), "share of a Hessian that is stored")
+        drift = named(
+            "drift", footprint.drift_rows(recipe, outputs, n), "rows of the correction's statistics"
+        )
+        kept = drift / self._split if drift < inputs else drift
+        weights = rows * inputs / self._split
+        working = named(
+            "forward",
+            kind.block.forward_bytes(job.length, job.working_dtype.itemsize, platform),
+            "bytes that a token takes inside a block",
+        )
+        sizes = {
+            "layer weights": (self._stored + self._working) * weights,
+            "Hessians": footprint.statistics_bytes(recipe, inputs=inputs, share=share),
+            "gathering": footprint.gathering_bytes(
+                recipe,
+                platform,
+                inputs=inputs,
+                share=share,
+                drift=drift,
+                weight=self._stored * rows * inputs,
+            ),
+            "forward pass": 4 * self._working * weights + self._batch * working,
+            "factoring": footprint.factoring_bytes(recipe, platform, inputs=inputs, drift=kept),
+            "solver": footprint.solver_bytes(
+                recipe, platform, inputs=inputs, drift=kept, weights=weights
+            ),
+        }
+        yield from (Part(name, "device", size) for name, size in sizes.items())
+        # One weight is being read, the blocks before are being written, and one batch saved.
+        saved = self._working * self._hidden * self._batch * max(job.shards // job.hosts, 1)
+        moving = self._stored * weights + self._parallel * self._packed(kind) + saved
+        yield Part("reading and writing", "host", moving)
+
+    def _ends(self) -> Iterator[Part]:
+        table = self._vocabulary * self._hidden
+        yield Part("embeddings", "host", self._stored * self._tables * table)
+        copies = 2 * self._working if self._platform == "cpu" else self._stored + self._working
+        yield Part("head", "host", copies * table)
+        chunk = named("chunk", scoring.CHUNK, "tokens that are scored at a time")
+        logits = 16 * chunk * self._vocabulary  # Four float32 arrays.
+        yield Part("scoring", "device", self._working * table + logits)
+        mapped = named("mapped", malloc.LARGEST_BLOCK, "bytes above which malloc frees at once")
+        yield Part("freed logits", "host", min(mapped, logits))
+
+
+def _largest(parts: Iterable[Part]) -> dict[str, Part]:
+    found: dict[str, Part] = {}
+    for part in parts:
+        if part.name not in found or part.size > found[part.name].size:
+            found[part.name] = part
+    return found

@@ -16,11 +16,15 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)", re.IGNORECASE)
 
 
 class Machine(NamedTuple):
-    """Limits in bytes, for each device and each process. On a CPU, the host's covers both."""
+    """Limits in bytes, for each device and each process. On a CPU, the host's covers both.
+
+    `is_present` is false for a platform that was only named, on which nothing may be run.
+    """
 
     platform: str
     device_limit: int | None
     host_limit: int | None
+    is_present: bool = False
 
 
 def describe(
@@ -36,6 +40,7 @@ def describe(
         None if size is None else parse_size(size) for size in (memory_limit, host_memory_limit)
     )
     # A plan for a named platform starts no accelerator, which may be busy or wait for its pod.
+    is_present = platform is None
     here, platform = platform in (None, "cpu"), platform or jax.default_backend()
     if platform == "cpu":
         host, device = device or host, None
@@ -44,7 +49,7 @@ def describe(
         device = int(_DEVICE_SHARE * (found or _USUAL_DEVICES[platform]))
     if host is None and here:
         host = int(_HOST_SHARE * host_memory()) // processes
-    return Machine(platform, device, host)
+    return Machine(platform, device, host, is_present)
 
 
 def parse_size(size: int | str) -> int:

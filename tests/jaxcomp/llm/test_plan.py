@@ -1,13 +1,18 @@
+import dataclasses
 import json
+import math
 import re
 import shlex
+from unittest import mock
 
 import pytest
 
 from benchmarks import llamas
 from jaxcomp.cli import main
-from jaxcomp.llm.memory import limits
+from jaxcomp.llm.memory import limits, quantity, timing
+from jaxcomp.llm.memory.quantity import named
 from jaxcomp.memory import plan_quantization
+from jaxcomp.ptq import footprint
 from tests import tiny_llm
 
 V5E = {"platform": "tpu", "devices": 8, "memory_limit": "14GiB", "calibration": "text.txt"}
@@ -27,7 +32,8 @@ def test_terms_are_the_closed_forms(large):
     found, block = sizes(plan), 2 * 8192 * (8192 + 1024) + 3 * 8192 * 28672
     assert found["prefetch"] == 2 * block / 8
     assert found["Hessians"] == 4 * 28672**2 * 9 / 16
-    assert found["cached activations"] == 2 * (512 + 8) * 2048 * (28672 + 2 * 8192) / 8
+    both = 512 * footprint.CORRECTION_SHARE + 8  # The float model keeps one more hidden state.
+    assert found["cached activations"] == 2 * 2048 * (520 * (28672 + 8192) + both * 8192) / 8
     assert plan.output_bytes == pytest.approx(
         80 * block * (4 / 8 + 2 / 128) + 4 * 128256 * 8192, 1e-3
     )
@@ -55,7 +61,7 @@ def test_the_output_is_the_size_that_was_planned(tmp_path, scheme):
     options = "--scheme", scheme, "--method", "rtn", "--smooth", 0, "--ignore", "o_proj"
     assert tiny_llm.quantize(model, tmp_path / "out", *options) == 0
     plan = plan_quantization(model, scheme=scheme, method="rtn", ignore="o_proj")
-    assert 0 <= plan.output_bytes - tiny_llm.report(tmp_path / "out")["bytes"] <= 12 * 16
+    assert plan.output_bytes == tiny_llm.report(tmp_path / "out")["bytes"]
 
 
 @pytest.mark.parametrize(
@@ -66,24 +72,65 @@ def test_the_output_is_the_size_that_was_planned(tmp_path, scheme):
         "--platform cpu --memory-limit 16GB",
     ],
 )
-def test_every_cure_that_is_named_works(large, capsys, options):
+def test_every_hint_that_is_named_works(large, capsys, options):
     def plan(extra=""):
-        words = shlex.split(f"{options} --calibration text.txt --json {extra}")
+        words = shlex.split(
+            f"{options} --calibration text.txt --json {extra.replace(' and ', ' ')}"
+        )
         if extra.startswith("no "):
             words = [word for word in words[:-2] if word != words[-1]]
         assert main(["plan", str(large), *words]) == 0
         return json.loads(capsys.readouterr().out)
 
     refused = plan()
-    cures = re.fullmatch(r".*one of: (.*), if the machine.*", refused["problem"])[1].split("; ")
-    assert not refused["fits"] and len(cures) > 1
-    assert all(plan(cure)["fits"] for cure in cures)
+    hints = re.fullmatch(r".*one of: (.*), if the machine.*", refused["problem"])[1].split("; ")
+    assert not refused["fits"] and len(hints) > 1
+    assert all(plan(hint)["fits"] for hint in hints)
 
 
 def test_a_large_model_is_asked_for_text(large, capsys):
     assert main(["plan", str(large), "--platform", "gpu"]) == 0
     printed = capsys.readouterr().out
-    assert "4 * 0.5625 * 28672 * 28672" in printed and "--calibration FILE" in printed
+    assert re.match("It does not fit. .* --calibration FILE", printed) and " * " not in printed
+
+
+@pytest.mark.parametrize("options", [V5E, {"platform": "cpu", "memory_limit": "999GB"}])
+def test_formulas_give_their_bytes(large, options):
+    plan = plan_quantization(large, **options)
+    values = {name: symbol.value for name, symbol in plan.symbols.items()}
+    for term in plan.terms:
+        assert math.ceil(eval(term.numbers)) == math.ceil(eval(term.formula, values)) == term.bytes
+    assert "4 * 0.5625 * 28672 * 28672" in plan.explain()
+    assert str(plan).startswith("It fits.\n") and len(str(plan).splitlines()) < 12
+    assert "&lt;b&gt;" in dataclasses.replace(plan, problem="<b>")._repr_html_()
+
+
+def test_a_formula_keeps_its_brackets():
+    a, b = named("a", 6, ""), named("b", 2, "")
+    result = 1 - (a - b) / (2 * b) * (a + 0.5)
+    assert (
+        result == -5.5 and quantity.describe(result).formula == "1 - (a - b) / (2 * b) * (a + 0.5)"
+    )
+
+
+def test_the_time_follows_the_work(large):
+    short, long, spread = (
+        plan_quantization(large, **V5E | changes)
+        for changes in ({"fast": True}, {"fast": True, "samples": 1024}, {"devices": 16})
+    )
+    assert short.seconds < long.seconds < 2 * short.seconds
+    assert spread.seconds < plan_quantization(large, **V5E).seconds
+    # No chip does better than its peak on the forward pass alone: two FLOPs a weight and token.
+    assert short.seconds > 2 * 68e9 * 512 * 2048 / (8 * 197e12)
+    assert re.search("estimate, from a nominal .* unmeasured", str(short))
+
+
+def test_only_the_estimate_for_this_machine_times_a_product(large, monkeypatch):
+    monkeypatch.setattr(timing, "_measure", measure := mock.Mock(wraps=timing._measure))
+    plan = plan_quantization(large, calibration="text.txt", memory_limit="999GB")
+    assert repr(plan).startswith("<Plan that fits: ") and not measure.called
+    assert "timed on this machine" in str(plan) and measure.called
+    assert plan.as_dict()["seconds"] == round(plan.seconds, 1)
 
 
 def test_processes_on_one_machine_share_its_memory():

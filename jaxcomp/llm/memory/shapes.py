@@ -1,0 +1,84 @@
+"""The sizes of a job that both its memory and its time follow from."""
+
+import collections
+import math
+from typing import NamedTuple
+
+from jaxcomp.llm.data import batching, calibration
+from jaxcomp.llm.models.block import Block
+from jaxcomp.llm.settings import Job
+from jaxcomp.numerics.formats import Format
+from jaxcomp.ptq import footprint
+
+
+class Readers(NamedTuple):
+    """The quantized layers that read one tensor: its features, and the outputs of each."""
+
+    inputs: int
+    outputs: tuple[int, ...]
+
+
+class Kind(NamedTuple):
+    """A block, and the format of each of its quantized layers. Equal ones cost the same."""
+
+    block: Block
+    formats: tuple[tuple[str, Format], ...]
+
+    def readers(self) -> list[Readers]:
+        layers, chosen = self.block.layers(), dict(self.formats)
+        groups = ([layers[n] for n in group if n in chosen] for group in self.block.readers())
+        return [Readers(each[0][1], tuple(rows for rows, _ in each)) for each in groups if each]
+
+
+class Tokens(NamedTuple):
+    """Tokens on all devices together, with the padding that fills the last batch.
+
+    Attributes:
+      calibration: those that the layers are fitted to.
+      corrected: those of them that the float model also runs on.
+      held_out: those that both models are scored on.
+      batch: those that one device takes at a time.
+    """
+
+    calibration: int
+    corrected: int
+    held_out: int
+    batch: int
+
+
+def formats(job: Job) -> dict[str, Format]:
+    return {name: job.recipe.format_of(name, inputs) for name, (_, inputs) in job.chosen.items()}
+
+
+def kinds(job: Job) -> collections.Counter[Kind]:
+    """The distinct blocks, and how many there are of each."""
+    chosen, found = formats(job), collections.Counter[Kind]()
+    for number, block in enumerate(job.config.blocks):
+        names = {name: job.config.prefix(number) + name for name in block.layers()}
+        found[Kind(block, tuple((n, chosen[at]) for n, at in names.items() if at in chosen))] += 1
+    return found
+
+
+def weights(block: Block) -> int:
+    """The weights of a block's dense layers."""
+    return sum(map(math.prod, block.layers().values()))
+
+
+def tokens(job: Job) -> Tokens:
+    def batches(sequences: int) -> tuple[int, int]:
+        """How many there are, and the tokens in each."""
+        rows = batching.rows_per_device(sequences, job.length, job.shards) * job.shards
+        return -(-sequences // rows), rows * job.length
+
+    (count, size), (checks, check_size) = batches(job.samples), batches(calibration.HELD_OUT)
+    return Tokens(
+        calibration=count * size,
+        corrected=footprint.corrected_batches(job.recipe, count) * size,
+        held_out=checks * check_size,
+        batch=max(size, check_size) // job.shards,
+    )
+
+
+def effort(job: Job) -> int:
+    """0 for plain rounding, 1 for rounding with statistics, and 2 for GPTQ."""
+    return job.recipe.needs_data + (job.recipe.method == "gptq")

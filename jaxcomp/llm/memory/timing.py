@@ -1,0 +1,101 @@
+"""Estimates a job's time: its work, counted from shapes, over the speed of a device."""
+
+import functools
+import math
+import time
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.llm.data import calibration
+from jaxcomp.llm.memory import constants, shapes
+from jaxcomp.llm.settings import Job
+from jaxcomp.ptq import footprint
+
+# The side of the product that is timed, and the seconds after which it is not repeated.
+_CPU_SIDE, _ACCELERATOR_SIDE, _TIMING_SECONDS = 768, 8192, 0.15
+
+
+class Duration(NamedTuple):
+    """The seconds of each step of a job, and a phrase that says which speed they assume."""
+
+    steps: dict[str, float]
+    basis: str
+
+
+def estimate(job: Job, writing_rows: int, output_bytes: int) -> Duration:
+    """If the job is for this machine, a matrix product is timed on it first."""
+    platform = job.machine.platform
+    speed = constants.SPEEDS[platform]
+    if job.machine.is_present:
+        speed = speed._replace(flops=_measure(job.working_dtype, platform))
+        basis = f"the {_rate(speed.flops)} of a product timed on this machine"
+    else:
+        basis = f"a nominal {_rate(speed.flops)} for each {speed.name}"
+    if platform != "cpu":
+        basis += "; its figures for accelerators are unmeasured"
+    return Duration(_steps(job, speed, writing_rows, output_bytes), basis)
+
+
+def _steps(
+    job: Job, speed: constants.Speed, writing_rows: int, output_bytes: int
+) -> dict[str, float]:
+    spec, recipe, tokens, kinds = job.config, job.recipe, shapes.tokens(job), shapes.kinds(job)
+    forward = factoring = solving = weights = token_flops = 0.0
+    for kind, count in kinds.items():
+        token_flops += count * kind.block.flops(job.length)
+        weights += count * shapes.weights(kind.block)
+        for inputs, outputs in kind.readers():
+            forward += count * footprint.statistics_flops(
+                inputs=inputs,
+                drift=footprint.drift_rows(recipe, outputs, inputs),
+                tokens=tokens.calibration,
+                corrected_tokens=tokens.corrected,
+            )
+            factoring += count * footprint.factoring_flops(recipe, inputs=inputs)
+            solving += count * footprint.solver_flops(recipe, outputs=sum(outputs), inputs=inputs)
+    forward += token_flops * (tokens.calibration + tokens.corrected + 2 * tokens.held_out)
+    rounding = speed.rounding * footprint.weight_passes(recipe) * weights
+    # A CPU's devices share its cores. Devices that share a block each factor all its Hessians.
+    devices = job.hosts if job.machine.platform == "cpu" else job.devices
+    factoring *= min(job.shards, devices)
+    table, rate = spec.vocabulary * spec.hidden, speed.flops
+    source_bytes = job.dtype.itemsize * (weights + table * (1 if spec.tied else 2))
+    programs = len({kind.block for kind in kinds})
+    steps = {
+        "starting": constants.STARTUP_SECONDS,
+        "compiling": programs * constants.COMPILE_SECONDS[shapes.effort(job)],
+        "calibrating": forward / (speed.forward * rate * devices),
+        "solving": ((factoring + solving) / speed.solver + rounding) / (rate * devices),
+        "scoring": 2 * 2 * table * tokens.held_out / (speed.forward * rate),
+        "reading and writing": (source_bytes + output_bytes) / constants.DISK_BYTES_PER_SECOND,
+    }
+    if writing_rows:  # Each position reads the whole model once for all its rows.
+        sequences = job.samples + calibration.HELD_OUT
+        read = -(-sequences // writing_rows) * job.working_dtype.itemsize * (weights + table)
+        position = sequences * (token_flops + 2 * table) / speed.forward + speed.reading * read
+        steps["writing text"] = constants.TEXT_COMPILE_SECONDS + job.length * position / rate
+    return steps
+
+
+@functools.cache
+def _measure(dtype: np.dtype, platform: str) -> float:
+    """The FLOPs a second of the quickest of a few products on the first local device."""
+    side = _CPU_SIDE if platform == "cpu" else _ACCELERATOR_SIDE
+    matrix = jax.device_put(np.ones((side, side), dtype), jax.local_devices()[0])
+    product = jax.jit(jnp.matmul)
+    product(matrix, matrix).block_until_ready()
+    best, deadline = math.inf, time.perf_counter() + _TIMING_SECONDS
+    while True:
+        start = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        stop = time.perf_counter()
+        best = min(best, stop - start)
+        if stop > deadline:
+            return 2 * side**3 / best
+
+
+def _rate(flops: float) -> str:
+    return f"{flops / 1e12:,.0f} TFLOP/s" if flops >= 1e13 else f"{flops / 1e9:,.0f} GFLOP/s"
