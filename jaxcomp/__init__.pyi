@@ -13,8 +13,8 @@ from .comm.mean import compressed_mean as compressed_mean
 from .comm.optimistic import averaged_params as averaged_params
 from .comm.optimistic import qoda as qoda
 from .comm.optimistic import qoda_adam as qoda_adam
-from .coreset.teacher import Teacher as Teacher
-from .coreset.teacher import distillation_loss as distillation_loss
+from .distill import Teacher as Teacher
+from .distill import distillation_loss as distillation_loss
 from .graph.pruning.find_groups import find_groups as find_groups
 from .graph.pruning.groups import Groups as Groups
 from .graph.pruning.shrink import shrink as shrink
