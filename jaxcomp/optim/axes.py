@@ -40,8 +40,12 @@ Rule = Mapping[str, FactorAxes] | Callable[[str, tuple[int, ...]], FactorAxes | 
 def factor_axes(params: PyTree, axes: Rule = None) -> dict[str, FactorAxes]:
     """Returns the roles that `adafactor` gives the axes of each leaf, by its name.
 
-    The first of these to speak decides: `axes`, Flax's axis names, and a default that knows dense,
-    attention and conv kernels, norms and biases, and takes any leading axes as a stack.
+    A leaf's roles come from `axes` if that covers it, or else from Flax's axis names, or else from
+    a default that knows dense, attention and conv kernels, norms and biases, and takes any leading
+    axes as a stack.
+
+    >>> factor_axes({"w": np.ones((12, 256, 512))})
+    {'w': FactorAxes(row=(1,), column=(2,), batch=(0,))}
 
     Args:
       params: the parameters, real or abstract, in their Flax boxes if they have any.
