@@ -1,39 +1,22 @@
-"""The commands and their options."""
+"""The commands and their flags. Those that Python has too come from its lists of options."""
 
 import argparse
-import math
-from collections.abc import Callable
-from typing import Any
+import typing
+from collections.abc import Callable, Iterable
 
 import jaxcomp
+from jaxcomp.llm import options
+from jaxcomp.ptq.options import Description, Option, listed
 
-SCHEMES = "w4a16", "w4a16-asym", "w8a16", "w8a8", "fp8", "fp8-dynamic"
-
-
-def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        if not least <= (value := kind(text)) <= most:
-            limit = f"from {least} to {most}" if most < math.inf else f"at least {least}"
-            raise argparse.ArgumentTypeError(f"must be {limit}, not {text}")
-        return value
-
-    convert.__name__ = kind.__name__
-    return convert
-
-
-def _group_size(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text.lower()
-
-
-def _name(text: str) -> str:
-    """Takes other tools' spelling too, such as FP8_DYNAMIC."""
-    return text.lower().replace("_", "-")
-
-
-def _path(text: str) -> str:
-    if not text:
-        raise argparse.ArgumentTypeError("must not be empty")
-    return text
+_MODEL = "a folder, or a name on the Hugging Face Hub"
+_JSON = "print one JSON object"
+COMMANDS = {
+    "quantize": "Write a compressed-tensors checkpoint for transformers and vLLM.",
+    "plan": "Work out the memory, disk and time that quantize needs, from config.json.",
+    "evaluate": "Measure models' perplexity, and their KL divergence from a reference.",
+    "generate": "Answer or continue a prompt.",
+    "kernels": "Check each Pallas kernel against its reference on this machine, and time both.",
+}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -42,129 +25,99 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=f"jaxcomp {jaxcomp.__version__}")
     commands = root.add_subparsers(dest="command", required=True)
-    seed: dict[str, Any] = {"type": _number(int, 0, 2**31 - 1), "default": 0, "metavar": "N"}
-    count: dict[str, Any] = {"type": _number(int, 1), "metavar": "N"}
-    length: dict[str, Any] = {"type": _number(int, 2), "metavar": "L"}
-    share: dict[str, Any] = {"type": _number(float, 0, 1), "metavar": "ALPHA"}
-    switch = argparse.BooleanOptionalAction
-    files = "plain text, or records in JSON, JSON Lines, CSV, TSV or Parquet"
-    column: dict[str, Any] = {
-        "metavar": "NAME",
-        "help": "the field of a record that holds its text",
-    }
-
-    def command(name: str, description: str) -> Callable[..., Any]:
-        own = commands.add_parser(
-            name, help=description, description=description, allow_abbrev=False
-        )
-        own.add_argument(
-            "model", type=_path, metavar="MODEL", help="a folder, or a name on the Hugging Face Hub"
-        )
-        return own.add_argument
-
-    def job_options(add: Callable[..., Any]) -> None:
-        add(
-            "--scheme",
-            type=_name,
-            choices=SCHEMES,
-            default="w4a16",
-            help="the number format (default: w4a16)",
-        )
-        add(
-            "--method",
-            type=_name,
-            choices=["gptq", "rtn"],
-            default="gptq",
-            help="how to round (default: gptq)",
-        )
-        add("--fast", action="store_true", help="one pass: GPTQ without the correction")
-        add(
-            "--group-size",
-            type=_group_size,
-            metavar="G",
-            help="inputs per scale, or `channel` (default: 128, 64 or 32, to suit vLLM)",
-        )
-        add(
-            "--calibration",
-            type=_path,
-            metavar="FILE",
-            help=f"{files} (default: the model writes it)",
-        )
-        add("--column", **column)
-        add(
-            "--samples", **count, help="calibration sequences (default: 32 on a CPU, otherwise 512)"
-        )
-        add("--length", **length, help="tokens in each (default: 512 on a CPU, otherwise 2048)")
-        add("--smooth", **share, help="SmoothQuant's strength (default: 0.5 for w8a8, otherwise 0)")
-        add(
-            "--correction",
-            **share,
-            help="share of inherited error to undo (default: 0.5; fp8: 0)",
-        )
-        add(
-            "--act-order",
-            action=switch,
-            help="round the most active inputs first (default with gptq)",
-        )
-        add("--search", action=switch, help="search for the best scales (default with gptq)")
-        add(
-            "--damping",
-            type=float,
-            default=0.01,
-            metavar="D",
-            help="of the Hessian (default: 0.01)",
-        )
-        add(
-            "--ignore",
-            action="append",
-            default=[],
-            metavar="PATTERN",
-            help="layers to leave float, such as down_proj, 'layers.0.*' or 're:.*mlp'; repeatable",
-        )
-        add("--seed", **seed, help="for the text that the model writes (default: 0)")
-        add("--devices", **count, help="on all hosts together (default: every accelerator)")
-        add("--hosts", **count, default=1, help="processes that share the job (default: 1)")
-        add("--layer-parallel", action="store_true", help="give each device a block of its own")
-        add(
-            "--memory-limit",
-            metavar="SIZE",
-            help="for each device, or on a CPU for the process, such as 8GiB (default: detected)",
-        )
-        add("--host-memory-limit", metavar="SIZE", help="for each process (default: detected)")
-        add("--coordinator", metavar="ADDRESS:PORT", help="where host 0 listens, with --hosts")
-        add("--host-index", type=_number(int, 0), metavar="I", help="of this process, from 0")
-        add("--restart", action="store_true", help="discard saved progress, and start again")
-
-    add = command("quantize", "Write a compressed-tensors checkpoint for transformers and vLLM.")
-    add("--out", type=_path, required=True, metavar="DIR", help="the folder to create")
-    job_options(add)
-
-    add = command("plan", "Work out the memory and disk that quantize needs, from config.json.")
-    add("--out", type=_path, metavar="DIR", help="ignored, so that one command line serves both")
-    job_options(add)
-    add("--platform", choices=["cpu", "gpu", "tpu"], help="to plan for (default: this machine's)")
-    add("--json", action="store_true", help="print one JSON object")
-
-    add = command("evaluate", "Measure perplexity, and KL divergence from a reference.")
-    add("--text", type=_path, required=True, metavar="FILE", help=files)
-    add("--column", **column)
-    add(
-        "--reference",
-        type=_path,
-        metavar="MODEL",
-        help="the model to compare with, usually the float one",
+    quantize, plan, evaluate, generate, _ = (
+        commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in COMMANDS.items()
     )
-    add("--windows", **count, help="sequences to score (default: up to 32)")
-    add("--length", **length, default=512, help="tokens in each (default: 512)")
-    add("--json", action="store_true", help="print one JSON object")
+    for command in quantize, plan, generate:
+        command.add_argument("model", type=_filled, metavar="MODEL", help=_MODEL)
 
-    add = command("generate", "Answer or continue a prompt.")
-    add("--prompt", required=True, metavar="TEXT")
-    add("--max-tokens", **count, default=128, help="the longest answer (default: 128)")
-    add("--temperature", type=_number(float, 0, 100), default=0.0, metavar="T", help="0 is greedy")
-    add("--seed", **seed, help="for sampling (default: 0)")
-    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    quantize.add_argument(
+        "--out", type=_filled, required=True, metavar="DIR", help="the folder to create"
+    )
+    _add_options(quantize, options.JobOptions)
+    plan.add_argument(
+        "--out", type=_filled, metavar="DIR", help="ignored, so that one command line serves both"
+    )
+    _add_options(plan, options.PlanOptions)
+    for command in quantize, plan:
+        command.add_argument(
+            "--coordinator", metavar="ADDRESS:PORT", help="where host 0 listens, with --hosts"
+        )
+        index = Description("of this process, from 0", "I", least=0)
+        _add(command, Option("host_index", int, None, index))
+    output = plan.add_mutually_exclusive_group()
+    output.add_argument("--explain", action="store_true", help="show what each figure is made of")
+    output.add_argument("--json", action="store_true", help=_JSON)
 
-    description = "Check each Pallas kernel against its reference on this machine, and time both."
-    commands.add_parser("kernels", help=description, description=description)
+    evaluate.add_argument("models", type=_filled, nargs="+", metavar="MODEL", help=_MODEL)
+    evaluate.add_argument(
+        "--text", type=_filled, required=True, metavar="FILE", help=f"a file of {options.FILES}"
+    )
+    _add_options(evaluate, options.EvaluateOptions)
+    evaluate.add_argument("--json", action="store_true", help=_JSON)
+
+    generate.add_argument("--prompt", required=True, metavar="TEXT", help="what the user says")
+    _add_options(generate, options.GenerateOptions)
     return root
+
+
+def _add_options(command: argparse.ArgumentParser, kind: type) -> None:
+    for option in listed(kind):
+        _add(command, option)
+
+
+def _add(command: argparse.ArgumentParser, option: Option) -> None:
+    """Adds an option's flag, of the kind that its type calls for."""
+    flag, help = f"--{option.name.replace('_', '-')}", option.help
+    kinds, about = {option.type, *typing.get_args(option.type)}, option.description
+    if option.type is bool:
+        command.add_argument(flag, action="store_true", help=help)
+    elif bool in kinds:
+        command.add_argument(flag, action=argparse.BooleanOptionalAction, help=help)
+    elif Iterable[str] in kinds:
+        command.add_argument(
+            flag, action="append", default=[], metavar=about.metavar, help=f"{help}; repeatable"
+        )
+    else:
+        command.add_argument(
+            flag,
+            type=_converter(kinds, about),
+            choices=about.choices or None,
+            default=option.default,
+            metavar=about.metavar,
+            help=help,
+        )
+
+
+def _converter(kinds: set[object], about: Description) -> Callable[[str], object]:
+    if about.choices:
+        return _name
+    if str in kinds:
+        return _filled
+    if any(typing.get_origin(kind) is typing.Literal for kind in kinds):
+        return _count_or_name
+    kind = int if int in kinds else float
+
+    def number(text: str) -> float:
+        if objection := about.objection(value := kind(text)):
+            raise argparse.ArgumentTypeError(f"{objection}, not {text}")
+        return value
+
+    number.__name__ = kind.__name__  # argparse says "invalid int value".
+    return number
+
+
+def _count_or_name(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text.lower()
+
+
+def _name(text: str) -> str:
+    """Takes other tools' spelling too, such as FP8_DYNAMIC."""
+    return text.lower().replace("_", "-")
+
+
+def _filled(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text

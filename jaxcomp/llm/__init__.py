@@ -1,6 +1,6 @@
-"""Llama, Mistral, Qwen2 and Qwen3 checkpoints, float or quantized."""
+"""Quantizes, scores, runs and saves language models in Hugging Face's layout."""
 
-from jaxcomp.llm.data.tokenizer import tokenize
-from jaxcomp.llm.io.reader import load
+import lazy_loader
 
-__all__ = ["load", "tokenize"]
+# __init__.pyi lists the names. They load on first use, so the command's options need no JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,22 +1,39 @@
 """What is to be quantized and how, with every default filled in. It takes only config.json."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.llm import selection
-from jaxcomp.llm.io import serving
+from jaxcomp.llm.io import serving, writer
 from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.memory.limits import Machine
 from jaxcomp.llm.models.dtypes import working_dtype
-from jaxcomp.llm.models.spec import Config
+from jaxcomp.llm.models.spec import Spec
+from jaxcomp.llm.options import JobOptions
 from jaxcomp.llm.progress import LOG
-from jaxcomp.numerics.counts import whole_number
+from jaxcomp.llm.spelling import option
+from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq.recipe import Recipe
 
-_CHECK_LENGTH = 128
+# The default samples and length.
+_ON_A_CPU, _ON_AN_ACCELERATOR = (32, 512), (512, 2048)
+# In progress that 0.1.0 saved, the length of the text that a model wrote only to be scored on.
+_FIRST_RELEASE_LENGTH = 128
+
+
+class Machine(NamedTuple):
+    """Limits in bytes, for each device and each process. On a CPU, the host's covers both.
+
+    `is_present` is false for a platform that was only named, on which nothing may be run.
+    """
+
+    platform: str
+    device_limit: int | None
+    host_limit: int | None
+    is_present: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +44,15 @@ class Job:
       chosen: the [outputs, inputs] shape of each layer to quantize.
       ignored: the layers that stay float.
       dtype: that of the stored weights.
-      has_text: whether a calibration file is given.
+      has_text: whether calibration text is given.
+      samples: how many sequences it calibrates on, which is 0 if its recipe needs none.
+      reserved: how many come before the held-out ones. It does not depend on the recipe.
       devices: how many there are on all hosts together.
-      servable: whether the layers and the default group size were chosen to suit vLLM.
+      servable: whether the layers and the default group size were chosen to suit vLLM. It is false
+        only for a job that goes on from the progress of 0.1.0, and so keeps that version's choices.
     """
 
-    config: Config
+    config: Spec
     recipe: Recipe
     machine: Machine
     chosen: Mapping[str, tuple[int, int]]
@@ -40,6 +60,7 @@ class Job:
     dtype: np.dtype
     has_text: bool
     samples: int
+    reserved: int
     length: int
     devices: int
     hosts: int
@@ -47,47 +68,72 @@ class Job:
     servable: bool
 
     @classmethod
-    def of(
+    def from_options(
+        cls, checkpoint: Checkpoint, options: JobOptions, machine: Machine, servable: bool = True
+    ) -> "Job":
+        """Checks options against a model. Without `options.devices`, each host has one."""
+        spec, raw, recipe = checkpoint.config, checkpoint.raw_config, options.recipe()
+        if raw.get("quantization_config"):
+            name = checkpoint.source.name
+            raise ValueError(f"{name} is already quantized. Start from the float model.")
+        devices, hosts = options.devices or options.hosts, options.hosts
+        if devices % hosts:
+            raise ValueError(f"{hosts} hosts cannot share {devices} devices evenly.")
+        if options.layer_parallel and hosts > 1:
+            raise ValueError(
+                f"{option('layer_parallel', True)} runs on one host. Leave it out to use several."
+            )
+        chosen, ignored = selection.select(spec, options.ignore, servable)
+        inputs = {name: n for name, (_, n) in chosen.items()}
+        recipe = serving.with_group_size(recipe, spec, inputs, servable)
+
+        has_text = options.calibration is not None
+        samples, length = _ON_A_CPU if machine.platform == "cpu" else _ON_AN_ACCELERATOR
+        samples = options.samples or samples
+        if not recipe.needs_data:
+            LOG.info("This recipe needs no calibration. Text is used only to measure KL.")
+            if not servable:
+                samples, length = 0, length if has_text else _FIRST_RELEASE_LENGTH
+        length = options.length or min(length, spec.context or length)
+        spec.check_length(length)
+        stated = raw.get("dtype") or raw.get("torch_dtype")
+        job = cls(
+            config=spec,
+            recipe=recipe,
+            machine=machine,
+            chosen=chosen,
+            ignored=ignored,
+            dtype=jnp.dtype(stated if stated in ("bfloat16", "float16") else "float32"),
+            has_text=has_text,
+            samples=samples if recipe.needs_data else 0,
+            reserved=samples,
+            length=length,
+            devices=devices,
+            hosts=hosts,
+            layer_parallel=options.layer_parallel,
+            servable=servable,
+        )
+        writer.choose(job.formats).check(spec, job.formats)
+        return job
+
+    @classmethod
+    def of(  # OLD
         cls,
         checkpoint: Checkpoint,
         recipe: Recipe,
         machine: Machine,
         *,
         has_text: bool,
-        samples: int | None = None,
-        length: int | None = None,
-        ignore: Iterable[str] = (),
-        devices: int = 1,
-        hosts: int = 1,
-        layer_parallel: bool = False,
-        servable: bool = True,
+        **rest: Any,
     ) -> "Job":
-        config, raw = checkpoint.config, checkpoint.raw_config
-        if raw.get("quantization_config"):
-            name = checkpoint.source.name
-            raise ValueError(f"{name} is already quantized. Start from the float model.")
-        devices, hosts = whole_number("devices", devices, 1), whole_number("hosts", hosts, 1)
-        samples = None if samples is None else whole_number("samples", samples, 1)
-        length = None if length is None else whole_number("length", length, 1)
-        if devices % hosts:
-            raise ValueError(f"{hosts} hosts cannot share {devices} devices evenly.")
-        if layer_parallel and hosts > 1:
-            raise ValueError("--layer-parallel runs on one host. Leave it out to use several.")
-        chosen, ignored = selection.select(config, ignore, servable)
-        inputs = {name: n for name, (_, n) in chosen.items()}
-        recipe = serving.with_group_size(recipe, config, inputs, servable)
+        given = {k: v for k, v in vars(recipe).items() if k != "implementation"} | rest
+        options = JobOptions(calibration=[] if has_text else None, **given)
+        return cls.from_options(checkpoint, options, machine)
 
-        usual_samples, usual_length = (32, 512) if machine.platform == "cpu" else (512, 2048)
-        samples = samples or usual_samples
-        if not recipe.needs_data:
-            LOG.info("This recipe needs no calibration. Text is used only to measure KL.")
-            samples, usual_length = 0, usual_length if has_text else _CHECK_LENGTH
-        length = length or min(usual_length, config.context or usual_length)
-        config.check_length(length)
-        stated = raw.get("dtype") or raw.get("torch_dtype")
-        dtype = jnp.dtype(stated if stated in ("bfloat16", "float16") else "float32")
-        amounts = has_text, samples, length, devices, hosts, layer_parallel, servable
-        return cls(config, recipe, machine, chosen, ignored, dtype, *amounts)
+    @property
+    def formats(self) -> dict[str, Format]:
+        """The format of each layer to quantize."""
+        return {name: self.recipe.format_of(name, n) for name, (_, n) in self.chosen.items()}
 
     @property
     def working_dtype(self) -> np.dtype:
@@ -100,7 +146,6 @@ class Job:
 
     def token_bytes(self, held_out: bool) -> int:
         """The most that one token's activations take while they wait for a layer."""
-        config, streams = self.config, 2 if held_out or self.recipe.correction else 1
-        attention = config.hidden + max(config.hidden, config.heads * config.head_size)
-        width = max(streams * attention, config.intermediate + streams * config.hidden)
-        return self.working_dtype.itemsize * (width + self.layer_parallel * config.hidden)
+        streams = 2 if held_out or self.recipe.correction else 1
+        width = max(block.waiting_width(streams) for block in self.config.blocks)
+        return self.working_dtype.itemsize * (width + self.layer_parallel * self.config.hidden)

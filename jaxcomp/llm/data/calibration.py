@@ -1,27 +1,29 @@
-"""Chooses the sequences to calibrate on, from a file or from the model itself."""
+"""Chooses the sequences to calibrate on and to hold out, from a text or from the model itself.
+
+The held-out sequences never depend on the recipe, so the reports of two recipes can be compared.
+"""
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from jaxcomp.llm.data import texts
+from jaxcomp.llm.data import own_text, texts
 from jaxcomp.llm.data.repeats import SHARE, Seen
 from jaxcomp.llm.data.tokenizer import Tokenizer
-from jaxcomp.llm.io.reader import Checkpoint, cast
-from jaxcomp.llm.models import generation
-from jaxcomp.llm.models.dtypes import working_dtype
+from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.options import Text
 from jaxcomp.llm.progress import LOG, Track
+from jaxcomp.llm.spelling import option
 
 HELD_OUT = 4
-# How many of a file's further sequences are searched for new text to hold out.
+# The most tokens in each of the texts that a model writes to be scored on.
+PIECE = 128
+# How many of a text's further sequences are searched for new ones to hold out.
 _CANDIDATES = 1024
-# The most sequences in one batch of the model's own text.
-_WIDEST = 64
+# Users' seeds are below this, so the held-out text has random numbers of its own.
+_HELD_OUT_SEEDS = 2**31
 
 
 class Calibration(NamedTuple):
@@ -32,33 +34,44 @@ class Calibration(NamedTuple):
     held_out: bool
 
 
-def from_file(
-    path: Path,
+def from_text(
+    text: Text,
     tokenizer: Tokenizer,
     samples: int,
     length: int,
+    *,
     column: str | None = None,
+    calibrates: bool = True,
     skip_repeats: bool = True,
 ) -> Calibration:
-    """Takes a file's first sequences, and holds out the next that are new.
+    """Takes a text's first `samples` sequences, and holds out the next that are new.
 
-    Progress that 0.1.0 saved holds the activations of the very next, so it needs no `skip_repeats`.
+    A recipe that needs no data passes `calibrates=False`. It holds out the same sequences, but
+    takes none, and so a text may be shorter. Progress that 0.1.0 saved holds the activations of
+    the very next sequences, so it needs no `skip_repeats`.
     """
-    found = texts.sequences(path, tokenizer, samples + HELD_OUT, length, column)
+    found = texts.sequences(text, tokenizer, samples + HELD_OUT, length, column)
     with contextlib.closing(found):
-        chosen = list(itertools.islice(found, samples))
-        texts.require(path, len(chosen), samples, length, "--samples")
-        if not skip_repeats and (check := list(itertools.islice(found, HELD_OUT))):
-            return Calibration(chosen, check, True)
-        data = _with_check(chosen, itertools.islice(found, _CANDIDATES), str(path))
-    texts.require(path, len(data.check), 1, length, "--samples")
-    if (tokens := sum(map(len, chosen))) < samples * length // 4:
+        first = list(itertools.islice(found, samples))
+        if calibrates:
+            texts.require(text, len(first), samples, length, "samples")
+        if skip_repeats:
+            new = _new(first, itertools.islice(found, _CANDIDATES))
+        else:
+            new = list(itertools.islice(found, HELD_OUT))
+    check, name = new or first[:HELD_OUT], texts.name_of(text)
+    texts.require(text, len(check), 1, length, "samples")
+    if not calibrates:
+        return Calibration([], check, True)
+    if not new:
+        LOG.warning("Nothing in %s is left to hold out, so KL is of calibration text.", name)
+    if (tokens := sum(map(len, first))) < samples * length // 4:
         LOG.warning(
-            "The first %s records of %s have only %s tokens, of a possible %s. For a better model, "
-            "use longer records or more --samples.",
-            *(samples, path, tokens, samples * length),
+            f"The first {samples} records of {name} have only {tokens} tokens, of a possible "
+            f"{samples * length}. For a better model, use longer records or raise "
+            f"{option('samples')}."
         )
-    return data
+    return Calibration(first, check, bool(new))
 
 
 def from_model(
@@ -70,45 +83,46 @@ def from_model(
     seed: int,
     track: Track,
 ) -> Calibration:
-    """Samples text at temperature 1 (arXiv 2410.17170). Each sequence starts from token `first`.
+    """Samples text at temperature 1 (arXiv 2410.17170). Each text starts from token `first`.
+
+    Each held-out sequence is a few short texts, end to end. Those are written side by side in few
+    steps, and apart from the calibration text, so a recipe that has no `samples` gets the same.
 
     There is memory for the caches of `rows` sequences, which changes the time and not the text.
     """
-    config, count, dtype = checkpoint.config, samples + HELD_OUT, working_dtype(checkpoint.dtype)
-    batches = -(-count // _WIDEST)
-    width = -(-count // batches)
-    if rows < width:  # One block at a time then has a cache for the whole batch.
-        rows = max(rows - -(-width // config.depth), 1)
-    parts = -(-width // rows)
-    rows = -(-width // parts)
-    # The last part overlaps the one before it, so that all have one shape.
-    starts = [min(part * rows, width - rows) for part in range(parts)]
-    passes = list(itertools.product(range(batches), starts))
 
-    layers = [cast(checkpoint.block(number), dtype) for number in range(config.depth)]
-    params = cast(checkpoint.ends(), dtype) | {"layers": layers}
-    prompts = np.full((width, 1), first, np.int32)
-    written = np.full((batches, width, length), first, np.int32)
-    for step in track("Writing calibration text", len(passes) * (length - 1)):
-        turn, position = divmod(step, length - 1)
-        batch, start = passes[turn]
-        if position == 0:
-            key, part = jax.random.fold_in(jax.random.key(seed), batch), range(start, start + rows)
-            tokens = generation.continuation(config, params, prompts, length - 1, 1.0, key, part)
-        written[batch, part, position + 1] = next(tokens)
-    sequences = written.reshape(-1, length).tolist()
-    return _with_check(sequences[:samples], sequences[samples:], "The model's own text")
+    def track_held_out(description: str, steps: int) -> Iterable[int]:
+        return track("Writing held-out text", steps)
+
+    sequences = []
+    if samples:
+        sequences = own_text.write(checkpoint, first, samples, length, rows, seed, track)
+    each = math.ceil(length / PIECE)
+    pieces = own_text.write(
+        checkpoint,
+        first,
+        count=HELD_OUT * each,
+        length=math.ceil(length / each),
+        rows=min(rows, HELD_OUT) * each,
+        seed=seed + _HELD_OUT_SEEDS,
+        track=track_held_out,
+    )
+    check = [
+        [token for piece in pieces[start : start + each] for token in piece][:length]
+        for start in range(0, len(pieces), each)
+    ]
+    if not (is_new := bool(_new(sequences, check))):
+        LOG.warning("The model repeats itself, so KL is of text like its calibration text.")
+    return Calibration(sequences, check, is_new)
 
 
-def _with_check(chosen: list[list[int]], others: Iterable[list[int]], name: str) -> Calibration:
-    """Holds out the first of `others` that repeat neither a chosen sequence nor each other."""
-    seen, check = Seen(chosen), list[list[int]]()
+def _new(chosen: list[list[int]], others: Iterable[list[int]]) -> list[list[int]]:
+    """The first few of `others` that repeat neither a chosen sequence nor each other."""
+    seen, new = Seen(chosen), list[list[int]]()
     for sequence in others:
         if seen.repeated(sequence).mean() < SHARE:
             seen.add(sequence)
-            check.append(sequence)
-        if len(check) == HELD_OUT:
+            new.append(sequence)
+        if len(new) == HELD_OUT:
             break
-    if chosen and not check:
-        LOG.warning("%s has nothing to hold out, so KL is measured on calibration text.", name)
-    return Calibration(chosen, check or chosen[:HELD_OUT], bool(check))
+    return new

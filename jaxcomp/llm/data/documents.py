@@ -32,13 +32,13 @@ class Kind(NamedTuple):
     """A kind of file. It has one of the suffixes, or first bytes that match `start`.
 
     Attributes:
-      cure: for a kind that is refused, what to do instead.
+      hint: for a kind that is refused, what to do instead.
     """
 
     name: str
     suffixes: str
     start: bytes | None = None
-    cure: str | None = None
+    hint: str | None = None
 
 
 _SPACE = rb"(?:\xef\xbb\xbf)?\s*"
@@ -147,9 +147,9 @@ def _kind(path: Path, head: bytes) -> Kind:
     if JSON in by_content and not _is_json(text):
         by_content.remove(JSON)
     # Where a name is refused it says more than the content, which may be any ZIP or JSON.
-    kind = next(iter([each for each in by_name if each.cure] + by_content + by_name), TEXT)
-    if kind.cure:
-        raise ValueError(f"{path} is {kind.name}, which is not read. {kind.cure}")
+    kind = next(iter([each for each in by_name if each.hint] + by_content + by_name), TEXT)
+    if kind.hint:
+        raise ValueError(f"{path} is {kind.name}, which is not read. {kind.hint}")
     return _delimited(text) if kind == TEXT else kind
 
 

@@ -1,11 +1,14 @@
-"""Finds the text or the conversation in a record: OpenAI's, ShareGPT's, Alpaca's, or a column."""
+"""Finds a record's text, chat or tokens, by a known layout or by the name of a column."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jaxcomp.llm.spelling import option
+
 Fields = dict[str, Any]
+TOKENS, MASK = "input_ids", "attention_mask"
 
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
     ["gpt", "chatgpt", "bard", "bing", "model", "function_call"], "assistant"
@@ -15,6 +18,7 @@ _SPEAKERS = {"system", "developer", *_SHAREGPT_ROLES, *_SHAREGPT_ROLES.values()}
 _INSTEAD_OF_CONTENT = {"tool_calls", "reasoning", "reasoning_content", "thinking"}
 # A table's cell holds a conversation as a string.
 _CHAT_IN_A_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_TOKENS_IN_A_STRING = re.compile(r"\s*\[\s*(\d+\s*,\s*)*\d*\s*\]\s*")
 _COLUMN_NAME = re.compile(r"[^\W\d][\w.-]*( [\w.-]+){0,2}")
 _WORD = re.compile(r"[^\W\d_]{2}")
 
@@ -28,21 +32,26 @@ class Chat(NamedTuple):
     plain: str | None = None
 
 
-def content(record: Any, column: str | None) -> str | Chat:
+Content = str | Chat | list[int]
+
+
+def content(record: Any, column: str | None) -> Content:
     """Returns what a record holds, which is "" if it is empty."""
     if not isinstance(record, dict):
         if column is not None:
-            raise ValueError(f"it has no fields, so leave out --column {column}.")
+            raise ValueError(f"it has no fields, so leave out {option('column', column)}.")
         return _cell(record, {})
     fields = _lower(record)
     if column is not None:
         if column.lower() not in fields:
-            raise ValueError(f"there is no column {column!r}. Choose from {_names(record)}.")
+            raise ValueError(f"there is no column {column!r}. Choose from {names(record)}.")
+        if column.lower() == TOKENS:
+            return _input_ids(fields)
         return _cell(record.get(column, fields[column.lower()]), fields)
     if not (readers := _readers(fields)):
         raise ValueError(
-            f"it has the fields {_names(record)}, and no `text` or `messages`. "
-            "Name the one that holds the text with --column."
+            f"it has the fields {names(record)}, and no `text` or `messages`. "
+            f"Name the one that holds the text with {option('column')}."
         )
     return next(filter(None, (read(fields) for read in readers)), "")
 
@@ -58,6 +67,11 @@ def opens_chat(value: Any) -> bool:
         said in value and str(value.get(speaker)).lower() in _SPEAKERS
         for speaker, said in (("role", "content"), ("from", "value"))
     )
+
+
+def are_tokens(value: Any) -> bool:
+    """Whether a value is a list that starts with a number, and so is meant as token ids."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)
 
 
 def only_column(records: Sequence[Any]) -> str | None:
@@ -79,18 +93,43 @@ def _lower(record: Fields) -> Fields:
     return {name.lower(): value for name, value in record.items()} | record
 
 
-def _names(record: Fields) -> list[str]:
-    return [name if len(name) <= 40 else name[:40] + "..." for name in record][:40]
+def names(record: Iterable[object]) -> list[str]:
+    """A record's fields, shortened for a message."""
+    return [name if len(name) <= 40 else name[:40] + "..." for name in map(str, record)][:40]
 
 
-def _readers(fields: Fields) -> list[Callable[[Fields], str | Chat]]:
-    return [read for names, read in _LAYOUTS.items() if fields.keys() >= {*names}]
+def _readers(fields: Fields) -> list[Callable[[Fields], Content]]:
+    return [read for marks, read in _LAYOUTS.items() if fields.keys() >= {*marks}]
 
 
-def _cell(value: Any, fields: Fields) -> str | Chat:
+def _cell(value: Any, fields: Fields) -> Content:
+    if are_tokens(value):
+        return _tokens(value, fields.get(MASK))
     if isinstance(value, list) or (isinstance(value, str) and _CHAT_IN_A_STRING.match(value)):
         return _chat(_objects(value, "a conversation"), fields)
     return _text(value, "the text")
+
+
+def _input_ids(fields: Fields) -> Content:
+    """A table's cell holds a list as a string."""
+    ids, mask = (
+        json.loads(cell) if isinstance(cell, str) and _TOKENS_IN_A_STRING.fullmatch(cell) else cell
+        for cell in (fields[TOKENS], fields.get(MASK))
+    )
+    return _tokens(ids, mask) if ids else ""
+
+
+def _tokens(ids: Any, mask: Any) -> list[int]:
+    """Returns the ids that are not padding."""
+    if not isinstance(ids, list):
+        raise ValueError(f"token ids must be a list, and have the type {type(ids).__name__}.")
+    if wrong := [each for each in ids if type(each) is not int]:
+        raise ValueError(f"token ids must be integers, and one is {wrong[0]!r:.40}.")
+    if mask is None:
+        return ids
+    if not (isinstance(mask, list) and len(mask) == len(ids) and all(m in (0, 1) for m in mask)):
+        raise ValueError(f"`{MASK}` must hold a 0 or a 1 for each of the {len(ids)} token ids.")
+    return [token for token, real in zip(ids, mask, strict=True) if real]
 
 
 def _text(value: Any, name: str) -> str:
@@ -144,8 +183,8 @@ def _conversation(name: str) -> Callable[[Fields], str | Chat]:
 
 
 def _alpaca(fields: Fields) -> str | Chat:
-    def joined(*names: str) -> str:
-        return "\n\n".join(filter(None, (_text(fields.get(name), f"`{name}`") for name in names)))
+    def joined(*parts: str) -> str:
+        return "\n\n".join(filter(None, (_text(fields.get(name), f"`{name}`") for name in parts)))
 
     history = fields.get("history") or []
     if not (
@@ -165,12 +204,13 @@ def _alpaca(fields: Fields) -> str | Chat:
 
 
 # The fields that mark each layout. A record takes the first layout in which it is not empty.
-_LAYOUTS: dict[tuple[str, ...], Callable[[Fields], str | Chat]] = {
+_LAYOUTS: dict[tuple[str, ...], Callable[[Fields], Content]] = {
     ("messages",): _conversation("messages"),
     ("text",): lambda fields: _text(fields["text"], "`text`"),
     ("conversations",): _conversation("conversations"),
     ("conversation",): _conversation("conversation"),
     ("instruction", "output"): _alpaca,
     ("instruction", "response"): _alpaca,
+    (TOKENS,): _input_ids,
 }
-COLUMNS = frozenset(name for names in _LAYOUTS for name in names)
+COLUMNS = frozenset(name for marks in _LAYOUTS for name in marks)

@@ -86,7 +86,10 @@ class _Json:
 
 
 def _json(document: Document, columns: Collection[str]) -> Iterator[Record]:
-    """Values one after another, as in JSON Lines. An array gives its items, unless it is a chat."""
+    """Values one after another, as in JSON Lines. An array gives its items.
+
+    An array of messages or of token ids is one record.
+    """
     stream = _Json(document)
 
     def items() -> Iterator[Record]:
@@ -108,7 +111,8 @@ def _json(document: Document, columns: Collection[str]) -> Iterator[Record]:
             yield place, value
             continue
         first = list(itertools.islice(array, 1))
-        if first and layouts.opens_chat(first[0][1]) and not _has_column(first[0][1], columns):
+        head = first[0][1] if first else None
+        if type(head) is int or (layouts.opens_chat(head) and not _has_column(head or {}, columns)):
             yield place, [value for _, value in itertools.chain(first, array)]
         else:
             yield from itertools.chain(first, array)

@@ -2,11 +2,8 @@
 
 import json
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from jaxcomp.llm.io.reader import Checkpoint
 
@@ -95,6 +92,19 @@ class Tokenizer:
             raise ValueError(f"The model's chat template failed: {_brief(error)}.") from None
         return self._checked(ids)
 
+    def pieces(self, ids: Sequence[int]) -> list[str | None]:
+        """Returns each id's entry in the vocabulary, or None if it has none."""
+        return self._codec.convert_ids_to_tokens(list(ids))
+
+    def given(self, ids: list[int]) -> list[int]:
+        """Returns ids that the user made, once they are known to be this model's."""
+        if wrong := [each for each in ids if not 0 <= each < self._vocabulary]:
+            raise ValueError(
+                f"it has the token id {wrong[0]}, and the model's are from 0 to "
+                f"{self._vocabulary - 1}. Use the model's own tokenizer."
+            )
+        return ids
+
     def _checked(self, ids: list[int]) -> list[int]:
         if ids and max(ids) >= self._vocabulary:
             raise ValueError(
@@ -156,13 +166,3 @@ def _load(checkpoint: Checkpoint) -> Any:
 
 def _brief(error: Exception) -> str:
     return " ".join(str(error).split()).rstrip(".")
-
-
-def tokenize(model: str | os.PathLike[str], text: str) -> np.ndarray:
-    """Returns the int32 token ids of a text, with no special tokens added.
-
-    Args:
-      model: a folder, or a name on the Hugging Face Hub. Its weights are not read.
-      text: any string.
-    """
-    return np.array(Tokenizer(Checkpoint(model)).encode(text), np.int32)

@@ -1,0 +1,9 @@
+# The public names. lazy_loader reads this file at run time, and type checkers read it too.
+
+from .api import evaluate as evaluate
+from .api import generate as generate
+from .api import load as load
+from .api import plan as plan
+from .api import quantize as quantize
+from .api import save as save
+from .api import tokenize as tokenize

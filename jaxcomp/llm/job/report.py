@@ -1,0 +1,47 @@
+"""What a job says of itself in jaxcomp-report.json. The writer adds sizes, layers and checksums."""
+
+import os
+from typing import Any
+
+from jaxcomp.llm.data.calibration import Calibration
+from jaxcomp.llm.io import files
+from jaxcomp.llm.io.checksums import REPORT_VERSION
+from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.job import fingerprint
+from jaxcomp.llm.options import JobOptions
+from jaxcomp.llm.scoring import Scores
+from jaxcomp.llm.settings import Job
+
+
+def of(
+    job: Job,
+    options: JobOptions,
+    checkpoint: Checkpoint,
+    data: Calibration,
+    scores: Scores | None,
+) -> dict[str, Any]:
+    text = options.calibration
+    file = files.local(text) if isinstance(text, str | os.PathLike) else None
+    source = "file" if file is not None else "iterable" if job.has_text else "model"
+    return {
+        "jaxcomp_report_version": REPORT_VERSION,
+        "model": checkpoint.source.name,
+        "revision": options.revision,
+        "commit": checkpoint.source.commit,
+        "settings": fingerprint.settings(job)
+        | {"devices": job.devices, "layer_parallel": job.layer_parallel},
+        "calibration": {
+            "source": source,
+            "file": None if file is None else str(file),
+            "column": options.column,
+            "seed": None if job.has_text else options.seed,
+            "sequences": len(data.sequences),
+            "length": job.length,
+            "tokens": sum(map(len, data.sequences)),
+            "dtype": job.working_dtype.name,
+        },
+        "original_bytes": sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+        "skipped": job.ignored,
+        "unused": checkpoint.unused,
+        "quality": None if scores is None else scores._asdict() | {"held_out": data.held_out},
+    }
