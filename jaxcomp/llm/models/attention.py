@@ -7,10 +7,21 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxcomp.llm.models import flash, rope
+from jaxcomp.llm.models.cache import Cache, Cursor
 from jaxcomp.llm.models.config import Config
-from jaxcomp.llm.models.dense import Dense, Params, Shapes, precision, unpadded
+from jaxcomp.llm.models.dense import (
+    Dense,
+    Multiply,
+    Params,
+    Shapes,
+    precision,
+    product,
+    unpadded,
+    weight_first,
+)
 from jaxcomp.llm.models.norms import Norm, RMSNorm
 from jaxcomp.llm.models.rope import Rope
 
@@ -78,19 +89,33 @@ class Attention:
     def __call__(
         self, params: Params, x: jax.Array, mask: jax.Array | None, *, kernels: bool
     ) -> jax.Array:
-        q, k, v = self._project(params, x, jnp.arange(x.shape[1]))
+        q, k, v = self._project(params, x, jnp.arange(x.shape[1]), product)
         if kernels and flash.can_run(q, k, self.window):
             mixed = flash.attend(q, k, v, self.window).reshape(*x.shape[:2], -1)
         else:
             mixed = attend(q, k, v, self.window)
         return self.output(params, unpadded(mixed, mask))
 
+    def cached(
+        self, params: Params, x: jax.Array, cache: Cache, at: Cursor
+    ) -> tuple[jax.Array, Cache]:
+        q, k, v = self._project(params, x, at.position + jnp.arange(x.shape[1]), weight_first)
+        cache = cache.write(k, v, at)
+        mixed = cache.attend(q, at, self.window).reshape(*x.shape[:2], -1)
+        return self.output(params, mixed, weight_first), cache
+
+    def empty_cache(self, blocks: int, rows: int, positions: int, dtype: np.dtype) -> Cache:
+        heads, size = self.kv_heads, self.head_size
+        return Cache.empty(
+            blocks=blocks, rows=rows, heads=heads, size=size, positions=positions, dtype=dtype
+        )
+
     def _project(
-        self, params: Params, x: jax.Array, positions: jax.Array
+        self, params: Params, x: jax.Array, positions: jax.Array, multiply: Multiply
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns queries, keys and values, each [batch, positions, its heads, head size]."""
         q, k, v = (
-            layer(params, x).reshape(*x.shape[:2], -1, self.head_size)
+            layer(params, x, multiply).reshape(*x.shape[:2], -1, self.head_size)
             for layer in (self.query, self.key, self.value)
         )
         if self.head_norms is not None:

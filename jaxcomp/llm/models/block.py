@@ -6,7 +6,18 @@ import jax
 import numpy as np
 
 from jaxcomp.llm.models.attention import Attention
-from jaxcomp.llm.models.dense import Dense, Flat, Leaf, Params, Shapes, unpadded
+from jaxcomp.llm.models.cache import Cache, Cursor
+from jaxcomp.llm.models.dense import (
+    Dense,
+    Flat,
+    Leaf,
+    Multiply,
+    Params,
+    Shapes,
+    product,
+    unpadded,
+    weight_first,
+)
 from jaxcomp.llm.models.mlp import GatedMLP
 from jaxcomp.llm.models.norms import Norm
 from jaxcomp.llm.models.smoothing import Site
@@ -40,11 +51,25 @@ class Block:
         """
         h = unpadded(self.attention_norm(params, x), mask)
         x += self.attention_norm.after(params, self.attention(params, h, mask, kernels=kernels))
-        return self._with_mlp(params, x, mask)
+        return self._with_mlp(params, x, mask, product)
 
-    def _with_mlp(self, params: Params, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    def cached(
+        self, params: Params, x: jax.Array, cache: Cache, at: Cursor
+    ) -> tuple[jax.Array, Cache]:
+        """Runs on [batch, new positions, hidden], and adds them to a cache of the earlier ones."""
+        y, cache = self.attention.cached(params, self.attention_norm(params, x), cache, at)
+        x += self.attention_norm.after(params, y)
+        return self._with_mlp(params, x, None, weight_first), cache
+
+    def empty_cache(self, blocks: int, rows: int, positions: int, dtype: np.dtype) -> Cache:
+        """A cache for a stack of such blocks, and `rows` sequences of this many positions."""
+        return self.attention.empty_cache(blocks, rows, positions, dtype)
+
+    def _with_mlp(
+        self, params: Params, x: jax.Array, mask: jax.Array | None, multiply: Multiply
+    ) -> jax.Array:
         h = unpadded(self.mlp_norm(params, x), mask)
-        return x + self.mlp_norm.after(params, self.mlp(params, h, mask))
+        return x + self.mlp_norm.after(params, self.mlp(params, h, mask, multiply))
 
     def shapes(self) -> Shapes:
         """The shapes of all its tensors, when they are float."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxcomp.graph.compressed import Compressed
 from jaxcomp.llm.models.block import Block
-from jaxcomp.llm.models.dense import Params, product
+from jaxcomp.llm.models.dense import Multiply, Params, product
 from jaxcomp.llm.models.spec import Spec
 
 __all__ = ["Params", "embed", "logits", "logits_by_column", "model", "run_block"]
@@ -39,9 +39,9 @@ def run_block(block: Block, params: Params, x: jax.Array) -> jax.Array:
     return Compressed(block)(params, x)
 
 
-def logits(spec: Spec, params: Params, x: jax.Array) -> jax.Array:
+def logits(spec: Spec, params: Params, x: jax.Array, multiply: Multiply = product) -> jax.Array:
     """Maps the last block's [..., hidden] to float32 [..., vocabulary]."""
-    return product(spec.norm(params, x), _head(params))
+    return multiply(spec.norm(params, x), _head(params))
 
 
 def logits_by_column(spec: Spec, params: Params, x: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ within a block, such as "mlp.up_proj.weight", and is called with the whole block
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +23,27 @@ Leaf = jax.Array | np.ndarray | QuantizedArray
 # The same, by dotted name.
 Flat = Mapping[str, Leaf]
 Shapes = dict[str, tuple[int, ...]]
+Multiply = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """Returns `x @ weight.T` in float32, computed in the dtype of `x`."""
+    axes = (((x.ndim - 1,), (1,)), ((), ()))
+    return jax.lax.dot_general(x, weight.astype(x.dtype), axes, precision(x), jnp.float32)
+
+
+def weight_first(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`product` for few tokens. A CPU copies the second operand, which is then the smaller."""
+    columns = product(weight.astype(x.dtype), x.reshape(-1, x.shape[-1]))
+    # Without the barrier, XLA would swap the operands back.
+    return jax.lax.optimization_barrier(columns).T.reshape(*x.shape[:-1], -1)
+
+
+def precision(x: jax.Array) -> str | None:
+    """Left to itself, a TPU multiplies float32 in bfloat16, and a GPU in TF32."""
+    if x.dtype != jnp.float32:
+        return None
+    return jax.default_matmul_precision.value or "highest"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +59,9 @@ class Dense:
         bias: Shapes = {f"{self.name}.bias": (self.outputs,)} if self.bias else {}
         return {f"{self.name}.weight": (self.outputs, self.inputs), **bias}
 
-    def __call__(self, params: Params, x: jax.Array) -> jax.Array:
+    def __call__(self, params: Params, x: jax.Array, multiply: Multiply = product) -> jax.Array:
         own = lookup(params, self.name)
-        y = product(x, own["weight"])
+        y = multiply(x, own["weight"])
         return (y + own["bias"] if "bias" in own else y).astype(x.dtype)
 
     def takes_factors(self, format: Format, dtype: np.dtype) -> bool:
@@ -68,16 +89,3 @@ def times(leaf: Leaf, factors: jax.Array) -> Leaf:
 def unpadded(x: jax.Array, mask: jax.Array | None) -> jax.Array:
     """Zeroes [batch, positions, features] where the [batch, positions] mask is false."""
     return x if mask is None else jnp.where(mask[..., None], x, 0)
-
-
-def product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Returns `x @ weight.T` in float32, computed in the dtype of `x`."""
-    axes = (((x.ndim - 1,), (1,)), ((), ()))
-    return jax.lax.dot_general(x, weight.astype(x.dtype), axes, precision(x), jnp.float32)
-
-
-def precision(x: jax.Array) -> str | None:
-    """Left to itself, a TPU multiplies float32 in bfloat16, and a GPU in TF32."""
-    if x.dtype != jnp.float32:
-        return None
-    return jax.default_matmul_precision.value or "highest"

@@ -1,138 +1,151 @@
-"""Continues token sequences, with a cache of keys and values."""
+"""Continues token sequences, in a compiled loop over positions and blocks."""
 
 import functools
-import os
+import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph.compressed import Compressed
-from jaxcomp.llm.data.tokenizer import Tokenizer
-from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.models import decoder
-from jaxcomp.llm.models.decoder import Params
+from jaxcomp.llm.models import decoder, stacks
+from jaxcomp.llm.models.cache import Cache, Cursor
+from jaxcomp.llm.models.dense import Params, weight_first
 from jaxcomp.llm.models.dtypes import working_dtype
-from jaxcomp.llm.models.spec import Config
+from jaxcomp.llm.models.spec import Spec
+from jaxcomp.llm.models.stacks import Stack
 
-Cache = Any
-_STAGES, _LEAST_GROWTH = 4, 128
+# The tokens that one call makes. Between calls, the caller can stop or show progress.
+_STRIDE = 16
+
+Caches = list[Cache]
+
+
+class Sampler:
+    """A float or packed model, laid out for generation.
+
+    Args:
+      spec: the model's.
+      params: the decoder's. Its "layers" are copied, so pass them as a lazy iterable if they
+        should be in memory only once.
+    """
+
+    def __init__(self, spec: Spec, params: Params) -> None:
+        self.dtype = working_dtype(params["embed_tokens"]["weight"].dtype)
+        ends = {name: part for name, part in params.items() if name != "layers"}
+        self._spec, self._ends = spec, jax.tree.map(lambda x: x.astype(self.dtype), ends)
+        self._stacks = list(stacks.stack(spec.blocks, params["layers"]))
+
+    def continuation(
+        self,
+        prompts: np.ndarray,
+        steps: int,
+        temperature: float,
+        key: jax.Array,
+        *,
+        rows: range | None = None,
+        cache_dtype: np.dtype | None = None,
+    ) -> Iterator[np.ndarray]:
+        """Yields the next token of each of [batch, positions] prompts, `steps` times.
+
+        Args:
+          prompts: token ids, without padding.
+          steps: how many tokens to add to each.
+          temperature: 0 picks the likeliest token.
+          key: decides the draws.
+          rows: if given, only these consecutive prompts have a cache, and only their tokens are
+            yielded. They are the very tokens that the whole batch gives them, because the dense
+            layers still run on the whole batch: products of another shape would round differently.
+          cache_dtype: by default, the one that the model computes in.
+        """
+        rows = range(len(prompts)) if rows is None else rows
+        dtype = self.dtype if cache_dtype is None else cache_dtype
+        length = prompts.shape[1]
+        caches = [
+            each.layout.block.empty_cache(each.depth, len(rows), length + steps, dtype)
+            for each in self._stacks
+        ]
+        advance = functools.partial(_advance, self._spec, temperature, self._ends, self._stacks)
+        tokens, position, made = np.asarray(prompts, np.int32), 0, 0
+        while made < steps:
+            count = min(_STRIDE if tokens.shape[1] == 1 else 1, steps - made)
+            caches, picked = advance(caches, tokens, key, rows.start, position, count)
+            new = np.asarray(picked)[:count]
+            yield from new[:, rows]
+            made += count
+            tokens, position = new[-1][:, None], length + made - 1
 
 
 def continuation(
-    config: Config,
-    params: Params,
-    prompts: np.ndarray,
-    steps: int,
-    temperature: float,
-    key: jax.Array,
-    rows: range | None = None,
+    spec: Spec, params: Params, prompts: np.ndarray, steps: int, temperature: float, key: jax.Array
 ) -> Iterator[np.ndarray]:
-    """Yields the next token of each of [batch, positions] prompts, `steps` times.
+    """`Sampler.continuation`, for a model that is used once."""
+    return Sampler(spec, params).continuation(prompts, steps, temperature, key)
 
-    With `rows`, only those consecutive prompts have a cache, and only their tokens are yielded.
-    They are the very tokens that the whole batch gives them, because each block still runs on the
-    whole batch: products of another shape would round differently.
+
+@jax.jit(static_argnums=(0, 1), donate_argnums=4)
+def _advance(
+    spec: Spec,
+    temperature: float,
+    ends: Params,
+    layers: list[Stack],
+    caches: Caches,
+    tokens: jax.Array,
+    key: jax.Array,
+    row: jax.Array,
+    position: jax.Array,
+    count: jax.Array,
+) -> tuple[Caches, jax.Array]:
+    """Reads [batch, positions] tokens that start at `position`, and picks those that follow.
+
+    They are the first rows of a [steps, batch] array: `count` after one token, and one after more.
     """
-    ends = {name: part for name, part in params.items() if name != "layers"}
-    dtype = working_dtype(ends["embed_tokens"]["weight"].dtype)
-    batch, length = prompts.shape
-    rows = rows or range(batch)
-    caches = [Cache.empty(config, len(rows), 0, dtype) for _ in config.windows]
-    tokens, start, room = jnp.asarray(prompts), 0, 0
-    for step in range(steps):
-        if length + step > room:
-            # Each step reads the whole cache, so it grows in a few stages.
-            room = min(length + step + max(steps // _STAGES + 1, _LEAST_GROWTH), length + steps)
-            for i, cache in enumerate(caches):
-                caches[i] = _grown(cache, room)
-        x = _embed(ends, tokens, dtype)
-        # One block is compiled, not the whole depth.
-        for i, (layer, window) in enumerate(zip(params["layers"], config.windows, strict=True)):
-            if len(rows) == batch:
-                x, caches[i] = _block(config, layer, x, window, caches[i], start)
-            else:
-                wide = _widened(caches[i], rows.start, batch)
-                x, wide = _block(config, layer, x, window, wide, start)
-                # Waiting keeps one wide cache in memory, and not one for each queued block.
-                caches[i] = jax.block_until_ready(_narrowed(wide, rows.start, len(rows)))
-                del wide
-        start += tokens.shape[1]
-        tokens = _pick(config, ends, x, temperature, key, start)
-        yield np.asarray(tokens)[rows, 0]
+
+    def step(caches: Caches, tokens: jax.Array, start: jax.Array) -> tuple[Caches, jax.Array]:
+        x, written = decoder.embed(ends, tokens), []
+        for stack, cache in zip(layers, caches, strict=True):
+            x, cache = _through(stack, x, cache, row, start)
+            written.append(cache)
+        logits = decoder.logits(spec, ends, x[:, -1], weight_first)
+        return written, _pick(logits, temperature, jax.random.fold_in(key, start + tokens.shape[1]))
+
+    if tokens.shape[1] > 1:
+        caches, picked = step(caches, tokens, position)
+        return caches, picked[None]
+
+    def again(index: jax.Array, state: tuple[Caches, jax.Array]) -> tuple[Caches, jax.Array]:
+        caches, text = state
+        caches, picked = step(caches, text[index][:, None], position + index)
+        return caches, text.at[index + 1].set(picked)
+
+    caches, text = jax.lax.fori_loop(0, count, again, (caches, tokens.T.repeat(_STRIDE + 1, 0)))
+    return caches, text[1:]
 
 
-@jax.jit(static_argnums=1)
-def _grown(cache: Cache, positions: int) -> Cache:
-    added = [(0, 0), (0, 0), (0, positions - cache.keys.shape[2]), (0, 0)]
-    return Cache(*(jnp.pad(each, added) for each in cache))
+def _through(
+    stack: Stack, x: jax.Array, cache: Cache, row: jax.Array, position: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """Runs a stack of blocks on [batch, new positions, hidden]."""
+
+    def one(index: jax.Array, state: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
+        at = Cursor(block=index, row=row, position=position)
+        return Compressed(stack.layout.block.cached)(stack.params(index), *state, at)
+
+    return jax.lax.fori_loop(0, stack.depth, one, (x, cache))
 
 
-@jax.jit(static_argnums=2)
-def _widened(cache: Cache, first: int, batch: int) -> Cache:
-    zeros = jnp.zeros((batch, *cache.keys.shape[1:]), cache.keys.dtype)
-    return Cache(*(jax.lax.dynamic_update_slice_in_dim(zeros, each, first, 0) for each in cache))
+def _pick(logits: jax.Array, temperature: float, key: jax.Array) -> jax.Array:
+    """Chooses a token from each row of [batch, vocabulary].
 
-
-@jax.jit(static_argnums=2)
-def _narrowed(cache: Cache, first: int, rows: int) -> Cache:
-    return Cache(*(jax.lax.dynamic_slice_in_dim(each, first, rows) for each in cache))
-
-
-@jax.jit(static_argnums=2)
-def _embed(ends: Params, tokens: jax.Array, dtype: Any) -> jax.Array:
-    return decoder.embed(ends, tokens).astype(dtype)
-
-
-@jax.jit(static_argnums=(0, 3), donate_argnums=4)
-def _block(config: Config, params: Params, *inputs: Any) -> tuple[jax.Array, Cache]:
-    return Compressed(functools.partial(decoder.cached_block, config))(params, *inputs)
-
-
-@jax.jit(static_argnums=(0, 3))
-def _pick(
-    config: Config, ends: Params, x: jax.Array, temperature: float, key: jax.Array, position: int
-) -> jax.Array:
-    logits = decoder.logits(config, ends, x[:, -1])
+    It draws a span of the vocabulary and then a token in it, which takes few random numbers.
+    """
     if not temperature:
-        return logits.argmax(-1, keepdims=True).astype(jnp.int32)
-    # One draw against the running total, where `categorical` would draw for every token.
-    totals = jax.nn.softmax(logits / temperature).cumsum(-1)
-    draws = jax.random.uniform(jax.random.fold_in(key, position), (len(x), 1)) * totals[:, -1:]
-    return (totals[:, :-1] <= draws).sum(-1, jnp.int32, keepdims=True)
-
-
-def generate(
-    model: str | os.PathLike[str],
-    prompt: str,
-    max_tokens: int = 128,
-    temperature: float = 0,
-    seed: int = 0,
-    chat: bool = True,
-) -> str:
-    """Returns the model's answer to a prompt or, without a chat template, its continuation."""
-    checkpoint = Checkpoint(model)
-    tokenizer = Tokenizer(checkpoint)
-    if chat and tokenizer.has_template:
-        if tokenizer.start and prompt.startswith(tokenizer.start):
-            raise ValueError(
-                f"The prompt begins with the start token {tokenizer.start}. Pass --raw if it has "
-                "been through the chat template, and otherwise leave the token out."
-            )
-        ids = tokenizer.encode_chat([{"role": "user", "content": prompt}], prompt=True)
-    else:
-        ids = tokenizer.encode(prompt, special_tokens=True)
-    if not ids:
-        raise ValueError("The prompt is empty.")
-    settings = np.array([ids], np.int32), max_tokens, temperature, jax.random.key(seed)
-    tokens = continuation(checkpoint.config, checkpoint.params(), *settings)
-    answer = []
-    for (token,) in tokens:
-        if token in tokenizer.stops:
-            break
-        answer.append(int(token))
-    # A token's text can depend on the one before it, as a leading space does.
-    whole, start = tokenizer.decode(ids + answer), tokenizer.decode(ids)
-    return whole[len(start) :] if whole.startswith(start) else tokenizer.decode(answer)
+        return logits.argmax(-1).astype(jnp.int32)
+    (batch, size), (first, second) = logits.shape, jax.random.split(key)
+    width = 2 ** math.ceil(math.log2(size) / 2)
+    padded = jnp.pad(logits / temperature, [(0, 0), (0, -size % width)], constant_values=-jnp.inf)
+    spans = padded.reshape(batch, -1, width)
+    span = jax.random.categorical(first, jax.nn.logsumexp(spans, -1))
+    within = jax.random.categorical(second, spans[jnp.arange(batch), span])
+    return (span * width + within).astype(jnp.int32)

@@ -8,7 +8,7 @@ from typing import Self
 import jax
 
 from jaxcomp.llm.models.config import Config
-from jaxcomp.llm.models.dense import Dense, Params, Shapes, unpadded
+from jaxcomp.llm.models.dense import Dense, Multiply, Params, Shapes, unpadded
 from jaxcomp.llm.models.smoothing import Site
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -53,9 +53,12 @@ class GatedMLP:
             activation=activation,
         )
 
-    def __call__(self, params: Params, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        gated = ACTIVATIONS[self.activation](self.gate(params, x)) * self.up(params, x)
-        return self.down(params, unpadded(gated, mask))
+    def __call__(
+        self, params: Params, x: jax.Array, mask: jax.Array | None, multiply: Multiply
+    ) -> jax.Array:
+        gate = ACTIVATIONS[self.activation](self.gate(params, x, multiply))
+        gated = gate * self.up(params, x, multiply)
+        return self.down(params, unpadded(gated, mask), multiply)
 
     @property
     def width(self) -> int:

@@ -10,9 +10,12 @@ from safetensors.numpy import load_file, save_file
 
 import jaxcomp
 from jaxcomp.graph import paths
+from jaxcomp.llm import selection
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.models import mlp, spec
+from jaxcomp.llm.models import llama, mlp, spec
+from jaxcomp.llm.models.architecture import Architecture, Names
+from jaxcomp.llm.models.attention import Attention
 from tests import tiny_llm
 from tests.tiny_llm import TOKENS
 from tests.toys import assert_close
@@ -149,6 +152,30 @@ def test_a_config_may_leave_out_every_default(family):
         spec.ARCHITECTURES[family].defaults["max_position_embeddings"]
         == theirs["max_position_embeddings"]
     )
+
+
+def test_a_new_family_is_only_data(tmp_path, monkeypatch):
+    """This is Seed-OSS, with its tensors moved to where no supported family keeps them."""
+
+    def block(config, index):
+        bias, output_bias = config.flag("attention_bias"), config.flag("attention_out_bias")
+        attention = Attention.read(config, bias=bias, output_bias=output_bias)
+        return llama.pre_norm_block(config, attention, mlp.GatedMLP.read(config))
+
+    names = Names(root="lm.", embedding="lm.wte", blocks="lm.h", norm="lm.ln", head="out")
+    defaults = {"attention_bias": True, "max_position_embeddings": 64}
+    family = Architecture(model_type="seed_oss", defaults=defaults, block=block, names=names)
+    monkeypatch.setitem(spec.ARCHITECTURES, "seed_oss", family)
+
+    write_random(tmp_path, "seed_oss", {"head_dim": 8})
+    expected, tensors = their_logits(tmp_path), load_file(tmp_path / "model.safetensors")
+    for field in "embedding", "blocks", "norm", "head":
+        usual, moved = getattr(Names(), field), getattr(names, field)
+        tensors = {name.replace(usual, moved): tensor for name, tensor in tensors.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_close(our_logits(tmp_path), expected)
+    _, ignored = selection.select(Checkpoint(tmp_path).config, ["1.mlp.up_proj"])
+    assert ignored == ["lm.h.1.mlp.gate_proj", "lm.h.1.mlp.up_proj", "out"]
 
 
 def test_activations():
