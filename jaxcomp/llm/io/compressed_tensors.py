@@ -58,10 +58,6 @@ def quantization_config(formats: Mapping[str, Format], ignored: Sequence[str]) -
     }
 
 
-def to_config(scheme: Format, group_size: Any, ignored: Sequence[str]) -> dict[str, Any]:
-    return quantization_config({"": scheme}, ignored)
-
-
 def obstacle(scheme: Format, inputs: int) -> str | None:
     """Says why a layer with this many inputs cannot be stored in a format, or returns None."""
     if scheme.inputs is not None:

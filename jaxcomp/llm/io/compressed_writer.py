@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jaxcomp.llm.io import compressed_tensors
-from jaxcomp.llm.io.dense import DenseWriter, Weight
+from jaxcomp.llm.io.dense import DenseWriter
+from jaxcomp.llm.models.dense import Flat, Leaf
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
@@ -42,8 +43,8 @@ class CompressedTensorsWriter(DenseWriter):
         settings = compressed_tensors.quantization_config(formats, ignored)
         return super().config() | {"quantization_config": settings}
 
-    def _encode(self, number: int, params: Mapping[str, Weight]) -> dict[str, np.ndarray]:
-        prefix, tensors = self._spec.prefix(number), dict[str, Weight]()
+    def _encode(self, number: int, params: Flat) -> dict[str, np.ndarray]:
+        prefix, tensors = self._spec.prefix(number), dict[str, Leaf]()
         for name, weight in params.items():
             layer = name.removesuffix(".weight")
             if (scheme := self._formats.get(prefix + layer)) is None:
@@ -57,8 +58,8 @@ class CompressedTensorsWriter(DenseWriter):
             tensors |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
         return super()._encode(number, tensors)
 
-    def _decode(self, number: int, tensors: Mapping[str, np.ndarray]) -> dict[str, Weight]:
-        params = dict[str, Weight](tensors)
+    def _decode(self, number: int, tensors: Mapping[str, np.ndarray]) -> dict[str, Leaf]:
+        params = dict[str, Leaf](tensors)
         for layer, shape in self._spec.blocks[number].layers().items():
             if (scheme := self._formats.get(self._spec.prefix(number) + layer)) is None:
                 continue

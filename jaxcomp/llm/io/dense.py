@@ -8,12 +8,11 @@ import numpy as np
 
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
+from jaxcomp.llm.models.dense import Flat, Leaf
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.ptq.fallbacks import LayerReport
-
-Weight = np.ndarray | QuantizedArray
 
 
 class DenseWriter:
@@ -52,28 +51,26 @@ class DenseWriter:
     def write_ends(self, tensors: Mapping[str, np.ndarray]) -> None:
         self._staging.write_shard(0, tensors)
 
-    def write_block(
-        self, number: int, params: Mapping[str, Weight], reports: Sequence[LayerReport] = ()
-    ) -> None:
+    def write_block(self, number: int, params: Flat, reports: Sequence[LayerReport] = ()) -> None:
         prefix = self._spec.prefix(number)
         tensors = {prefix + name: tensor for name, tensor in self._encode(number, params).items()}
         self._staging.write_shard(number + 1, tensors, [report._asdict() for report in reports])
 
-    def read_block(self, number: int) -> dict[str, Weight]:
+    def read_block(self, number: int) -> dict[str, Leaf]:
         prefix, stored = self._spec.prefix(number), self._staging.read_shard(number + 1)
         return self._decode(number, {name.removeprefix(prefix): t for name, t in stored.items()})
 
     def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:
         return self._staging.finish(report)
 
-    def _encode(self, number: int, params: Mapping[str, Weight]) -> dict[str, np.ndarray]:
+    def _encode(self, number: int, params: Flat) -> dict[str, np.ndarray]:
         """The tensors that stand for a block's weights. Both are named within the block."""
         tensors = {}
         for name, weight in params.items():
             if isinstance(weight, QuantizedArray):
                 raise ValueError(f"{self._spec.prefix(number)}{name} is packed, but has no format.")
-            tensors[name] = weight
+            tensors[name] = np.asarray(weight)
         return tensors
 
-    def _decode(self, number: int, tensors: Mapping[str, np.ndarray]) -> dict[str, Weight]:
+    def _decode(self, number: int, tensors: Mapping[str, np.ndarray]) -> dict[str, Leaf]:
         return dict(tensors)

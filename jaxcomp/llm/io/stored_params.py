@@ -9,15 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts, paths
-from jaxcomp.llm.io.dense import Weight
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.models.block import Block
-from jaxcomp.llm.models.dense import Params
+from jaxcomp.llm.models.dense import Flat, Params
 from jaxcomp.llm.progress import LOG
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
-
-Leaves = Mapping[str, jax.Array | Weight]
 
 _FLOATS = jnp.float32, jnp.bfloat16, jnp.float16
 
@@ -25,14 +22,14 @@ _FLOATS = jnp.float32, jnp.bfloat16, jnp.float16
 class StoredBlock(NamedTuple):
     """A block's leaves by dotted name, and the function that folds their smoothing on the host."""
 
-    params: Leaves
-    fold: Callable[[Mapping[str, Weight]], Mapping[str, Weight]]
+    params: Flat
+    fold: Callable[[Flat], Flat]
 
 
 class StoredParams(NamedTuple):
     """A model as a `Writer` takes it. `ends` are the tensors outside the blocks."""
 
-    ends: Leaves
+    ends: Flat
     blocks: list[StoredBlock]
     formats: dict[str, Format]
     ignored: list[str]
@@ -84,7 +81,7 @@ def of(checkpoint: Checkpoint, params: Params) -> StoredParams:
     )
 
 
-def _compare(leaves: Leaves, shapes: Mapping[str, tuple[int, ...]], packable: set[str]) -> None:
+def _compare(leaves: Flat, shapes: Mapping[str, tuple[int, ...]], packable: set[str]) -> None:
     if missing := shapes.keys() - leaves:
         raise ValueError(f"The params lack {min(missing)}, which the model's config.json asks for.")
     if extra := leaves.keys() - shapes:
@@ -132,7 +129,7 @@ def _format(name: str, weight: QuantizedArray) -> Format:
     return scheme if rows == outputs else dataclasses.replace(scheme, scales="tensor")
 
 
-def _block(start: str, block: Block, leaves: Leaves, formats: Mapping[str, Format]) -> StoredBlock:
+def _block(start: str, block: Block, leaves: Flat, formats: Mapping[str, Format]) -> StoredBlock:
     params = {name: leaves[start + name] for name in block.shapes()}
     weights = {layer: params[f"{layer}.weight"] for layer in block.layers()}
     packed = {layer: w for layer, w in weights.items() if isinstance(w, QuantizedArray)}
@@ -151,7 +148,7 @@ def _block(start: str, block: Block, leaves: Leaves, formats: Mapping[str, Forma
     foldable = block.smoothable(scheme, dtype)
     for group in block.readers():
         for layer in filter(smoothing.__contains__, group):
-            others = (smoothing.get(other) for other in group if other in packed)
+            others = (smoothing.get(other, 1) for other in group if other in packed)
             if layer not in foldable or not all(
                 np.array_equal(smoothing[layer], s) for s in others
             ):

@@ -6,9 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxcomp.llm.io.compressed_writer import CompressedTensorsWriter
-from jaxcomp.llm.io.dense import DenseWriter, Weight
+from jaxcomp.llm.io.dense import DenseWriter
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
+from jaxcomp.llm.models.dense import Flat, Leaf
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq.fallbacks import LayerReport
@@ -55,12 +56,10 @@ class Writer(Protocol):
     def write_ends(self, tensors: Mapping[str, np.ndarray]) -> None:
         """Writes the embedding, the last norm and the head, given by their stored names."""
 
-    def write_block(
-        self, number: int, params: Mapping[str, Weight], reports: Sequence[LayerReport] = ()
-    ) -> None:
+    def write_block(self, number: int, params: Flat, reports: Sequence[LayerReport] = ()) -> None:
         """Writes a block's weights, such as "mlp.up_proj.weight": on the host, and folded."""
 
-    def read_block(self, number: int) -> dict[str, Weight]:
+    def read_block(self, number: int) -> dict[str, Leaf]:
         """Returns the weights that `write_block` was given, on the host."""
 
     def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:

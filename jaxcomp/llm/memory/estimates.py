@@ -88,18 +88,19 @@ class Estimates:
         return Part(RUNTIME, "host", size)
 
     def own_text(self, rows: int) -> Part:
-        """The whole model, and a key-value cache for this many sequences."""
+        """The whole model, and a 16-bit key-value cache for this many sequences."""
         kinds = self._kinds.items()
         weights = sum(count * shapes.weights(kind.block) for kind, count in kinds)
         cache = sum(count * kind.block.cache_width() for kind, count in kinds)
-        values = (
-            named("all_weights", weights, "weights in all blocks")
-            + self._tables * self._vocabulary * self._hidden
-            + named("rows", rows, "sequences that the model writes at once")
+        size = (
+            self._stored * named("all_weights", weights, "weights in all blocks")
+            + self._working * self._tables * self._vocabulary * self._hidden
+            + 2
+            * named("rows", rows, "sequences that the model writes at once")
             * named("length", self._job.length, "tokens in a sequence")
             * named("cache", cache, "numbers that all blocks cache for a token")
         )
-        return Part("own text", "device", self._working * values)
+        return Part("own text", "device", size)
 
     def embedded_share(self) -> float:
         """The share of the cached activations that exists while the embedding is in memory."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxcomp.llm.memory import placement
-from jaxcomp.llm.memory.display import size
 from jaxcomp.llm.memory.placement import Placement
+from jaxcomp.llm.memory.units import size
 from jaxcomp.llm.settings import Job
 from jaxcomp.llm.spelling import option
 

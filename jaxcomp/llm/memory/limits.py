@@ -3,9 +3,10 @@
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
+
+from jaxcomp.llm.settings import Machine
 
 PLATFORMS = "cpu", "gpu", "tpu"
 # What JAX may use of an 80 GB GPU by default, and of a v5e chip.
@@ -13,18 +14,6 @@ _USUAL_DEVICES = {"gpu": 60 * 10**9, "tpu": int(15.75 * 2**30)}
 # The rest is for fragmentation and, on the host, for other programs.
 _DEVICE_SHARE, _HOST_SHARE = 0.9, 0.8
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)", re.IGNORECASE)
-
-
-class Machine(NamedTuple):
-    """Limits in bytes, for each device and each process. On a CPU, the host's covers both.
-
-    `is_present` is false for a platform that was only named, on which nothing may be run.
-    """
-
-    platform: str
-    device_limit: int | None
-    host_limit: int | None
-    is_present: bool = False
 
 
 def describe(

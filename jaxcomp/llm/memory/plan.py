@@ -1,15 +1,19 @@
 """What a quantization will need, and how that is shown."""
 
 import dataclasses
-import html
+import io
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxcomp.llm.memory import display
-from jaxcomp.llm.memory.display import Rows, size
+import rich.console
+import rich.table
+
+from jaxcomp.llm import display
+from jaxcomp.llm.display import Rows
 from jaxcomp.llm.memory.placement import Schedule
 from jaxcomp.llm.memory.quantity import Symbol
 from jaxcomp.llm.memory.timing import Duration
+from jaxcomp.llm.memory.units import duration, size
 
 
 class Term(NamedTuple):
@@ -51,7 +55,7 @@ class Plan:
     symbols: dict[str, Symbol]
     # These two are for jaxcomp's own use. The second is a function, as it may time a product.
     schedule: Schedule
-    duration: Callable[[], Duration] = dataclasses.field(compare=False)
+    timing: Callable[[], Duration] = dataclasses.field(compare=False)
 
     @property
     def fits(self) -> bool:
@@ -65,11 +69,11 @@ class Plan:
         For this machine, the first use times a matrix product for a fraction of a second. For a
         named `platform` the speed is nominal. The figures for accelerators are unmeasured.
         """
-        return sum(self.duration().steps.values())
+        return sum(self.timing().steps.values())
 
     def as_dict(self) -> dict[str, Any]:
         """Returns what `jaxcomp plan --json` prints."""
-        return {k: v for k, v in vars(self).items() if k not in ("schedule", "duration")} | {
+        return {k: v for k, v in vars(self).items() if k not in ("schedule", "timing")} | {
             "fits": self.fits,
             "seconds": round(self.seconds, 1),
             "terms": [term._asdict() for term in self.terms],
@@ -78,7 +82,7 @@ class Plan:
 
     def explain(self) -> str:
         """Returns the printed plan, and then each term's formula and each step's time."""
-        return "\n\n".join([str(self), *map(display.text_table, self._details())])
+        return "\n\n".join([str(self), *map(_wrapped, self._details())])
 
     def __str__(self) -> str:
         return f"{self._verdict()}\n\n{display.text_table(self._totals())}\n\n{self._caveat()}"
@@ -89,8 +93,8 @@ class Plan:
     def _repr_html_(self) -> str:
         details = "".join(map(display.html_table, self._details()))
         return (
-            f"<div><p><b>{html.escape(self._verdict())}</b></p>"
-            f"{display.html_table(self._totals())}<p>{html.escape(self._caveat())}</p>"
+            f"<div>{display.html_lines([self._verdict()])}{display.html_table(self._totals())}"
+            f"{display.html_lines([self._caveat()])}"
             f"<details><summary>Formulas</summary>{details}</details></div>"
         )
 
@@ -98,24 +102,25 @@ class Plan:
         return "It fits." if self.problem is None else f"It does not fit. {self.problem}"
 
     def _caveat(self) -> str:
-        return f"The time is an estimate, from {self.duration().basis}."
+        return f"The time is an estimate, from {self.timing().basis}."
 
     def _totals(self) -> Rows:
-        def within(peak: int, limit: int | None) -> str:
-            return size(peak) if limit is None else f"{size(peak)} of {size(limit)}"
+        def limit(count: int | None) -> str:
+            return "" if count is None else size(count)
 
         return [
-            ("Time", f"about {display.duration(self.seconds)}"),
-            ("Peak host memory", within(self.peak_host_bytes, self.host_limit_bytes)),
-            ("Peak per device", within(self.peak_device_bytes, self.device_limit_bytes)),
-            ("Disk", size(self.disk_bytes)),
-            ("Output", size(self.output_bytes)),
+            ("", "Needed", "Limit"),
+            ("Time", f"about {duration(self.seconds)}", ""),
+            ("Peak host memory", size(self.peak_host_bytes), limit(self.host_limit_bytes)),
+            ("Peak per device", size(self.peak_device_bytes), limit(self.device_limit_bytes)),
+            ("Disk", size(self.disk_bytes), ""),
+            ("Output", size(self.output_bytes), ""),
         ]
 
     def _details(self) -> list[Rows]:
         terms = [(t.name, t.place, size(t.bytes), t.formula, t.numbers) for t in self.terms]
         symbols = [(name, f"{s.value:,}", s.meaning) for name, s in self.symbols.items()]
-        steps = [(step, display.duration(s)) for step, s in self.duration().steps.items()]
+        steps = [(step, duration(s)) for step, s in self.timing().steps.items()]
         return [
             [("Term", "On each", "Size", "Formula", "Numbers"), *terms],
             [("Symbol", "Value", "Meaning"), *symbols],
@@ -127,12 +132,17 @@ class Plan:
     def _rooms(self) -> tuple[int, int]:
         return self.schedule.device_room, self.schedule.host_room
 
-    @property
-    def _writing_rows(self) -> int:
-        return self.schedule.writing_rows
 
-    def _headline(self) -> str:
-        return f"The plan: {needs(self)}."
+def _wrapped(rows: Rows) -> str:
+    """A table whose long cells take several lines."""
+    table = rich.table.Table(*rows[0], box=None, pad_edge=False)
+    for row in rows[1:]:
+        table.add_row(*row)
+    text = io.StringIO()
+    rich.console.Console(
+        file=text, width=130, markup=False, color_system=None, force_jupyter=False
+    ).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def needs(plan: Plan) -> str:

@@ -6,20 +6,20 @@ import re
 
 from jaxcomp.llm.data import calibration
 from jaxcomp.llm.io import writer
-from jaxcomp.llm.memory import constants, hints, placement, quantity, shapes, timing
+from jaxcomp.llm.memory import constants, hints, placement, quantity, timing
 from jaxcomp.llm.memory.estimates import Estimates, Part
 from jaxcomp.llm.memory.plan import Plan, Term
 from jaxcomp.llm.memory.quantity import Symbol
 from jaxcomp.llm.settings import Job
 
-_MOST_ROWS = 64
+_MOST_ROWS = constants.WIDEST_TEXT_BATCH
 # A larger model does not write text merely to measure KL on.
 _LARGEST_TO_CHECK = 2**31
 
 
 def make(job: Job) -> Plan:
     """Plans a job from its shapes alone. Nothing runs on a device."""
-    rows, formats = _writing_rows(job), shapes.formats(job)
+    rows, formats = _writing_rows(job), job.formats
     placed = placement.place(job, rows)
     output = writer.choose(formats).nbytes(job.config, formats, job.dtype)
     terms, symbols = _terms(placed.parts)
@@ -35,7 +35,7 @@ def make(job: Job) -> Plan:
         stages=placed.stages,
         symbols=symbols,
         schedule=placed.schedule,
-        duration=functools.partial(timing.estimate, job, rows, output),
+        timing=functools.partial(timing.estimate, job, rows, output),
     )
 
 
@@ -43,15 +43,13 @@ def _writing_rows(job: Job) -> int:
     """The most sequences that the model has the memory to write at once."""
     if job.has_text or job.hosts > 1:
         return 0
-    sizes, most = Estimates(job), min(job.samples + calibration.HELD_OUT, _MOST_ROWS)
+    sizes, most = Estimates(job), min(max(job.samples, calibration.HELD_OUT), _MOST_ROWS)
     used, limit = 0.0, job.machine.device_limit
     if job.machine.platform == "cpu":
         used, limit = sizes.runtime().size, job.machine.host_limit
     room = math.inf if limit is None else constants.FILL * limit
     room = room if job.samples else min(room, _LARGEST_TO_CHECK)
-    # With fewer, one block at a time also has a cache for the whole batch.
-    counts = range(most, min(-(-most // len(job.config.blocks)), most - 1), -1)
-    return next((rows for rows in counts if used + sizes.own_text(rows).size <= room), 0)
+    return next((n for n in range(most, 0, -1) if used + sizes.own_text(n).size <= room), 0)
 
 
 def _terms(parts: list[Part]) -> tuple[list[Term], dict[str, Symbol]]:

@@ -46,13 +46,9 @@ class Tokens(NamedTuple):
     batch: int
 
 
-def formats(job: Job) -> dict[str, Format]:
-    return {name: job.recipe.format_of(name, inputs) for name, (_, inputs) in job.chosen.items()}
-
-
 def kinds(job: Job) -> collections.Counter[Kind]:
     """The distinct blocks, and how many there are of each."""
-    chosen, found = formats(job), collections.Counter[Kind]()
+    chosen, found = job.formats, collections.Counter[Kind]()
     for number, block in enumerate(job.config.blocks):
         names = {name: job.config.prefix(number) + name for name in block.layers()}
         found[Kind(block, tuple((n, chosen[at]) for n, at in names.items() if at in chosen))] += 1

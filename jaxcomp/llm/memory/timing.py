@@ -72,12 +72,25 @@ def _steps(
         "scoring": 2 * 2 * table * tokens.held_out / (speed.forward * rate),
         "reading and writing": (source_bytes + output_bytes) / constants.DISK_BYTES_PER_SECOND,
     }
-    if writing_rows:  # Each position reads the whole model once for all its rows.
-        sequences = job.samples + calibration.HELD_OUT
-        read = -(-sequences // writing_rows) * job.working_dtype.itemsize * (weights + table)
-        position = sequences * (token_flops + 2 * table) / speed.forward + speed.reading * read
-        steps["writing text"] = constants.TEXT_COMPILE_SECONDS + job.length * position / rate
+    if writing_rows:
+        steps["writing text"] = _writing_seconds(job, speed, writing_rows)
     return steps
+
+
+def _writing_seconds(job: Job, speed: constants.Speed, rows: int) -> float:
+    """Each position of each pass reads the whole model and, on average, half the cache."""
+    blocks, table = job.config.blocks, job.config.vocabulary * job.config.hidden
+    flops = (sum(block.flops(job.length) for block in blocks) + 2 * table) / speed.forward
+    model = job.dtype.itemsize * sum(map(shapes.weights, blocks))
+    model += job.working_dtype.itemsize * table
+    cache = rows * job.length * sum(block.cache_width() for block in blocks)
+    # With caches for only part of a batch, every pass still multiplies all of it.
+    passes, width = -(-job.samples // rows), min(job.samples, constants.WIDEST_TEXT_BATCH)
+    text = passes * job.length * (width * flops + speed.reading * (model + cache))
+    held_out = calibration.HELD_OUT * job.length * flops
+    held_out += min(calibration.PIECE, job.length) * speed.reading * model
+    programs = 2 if job.samples else 1
+    return programs * constants.TEXT_COMPILE_SECONDS + (text + held_out) / speed.flops
 
 
 @functools.cache

@@ -188,7 +188,7 @@ def test_the_earlier_result_outlives_every_failure(model, out, capsys):
         move(origin, target)
 
     for patch, message in (
-        (mock.patch.object(safetensors.numpy, "save_file", writes_zeros), "does not read back"),
+        (mock.patch.object(staging, "save_file", writes_zeros), "does not read back"),
         (mock.patch.object(shutil, "move", fails_to_arrive), "nothing was changed"),
     ):
         with patch:
