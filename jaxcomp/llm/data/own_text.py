@@ -30,8 +30,7 @@ def write(
     starts = [min(part * rows, width - rows) for part in range(parts)]
     passes = list(itertools.product(range(batches), starts))
 
-    layers = map(checkpoint.block, range(checkpoint.config.depth))
-    sampler = Sampler(checkpoint.config, checkpoint.ends() | {"layers": layers})
+    sampler = Sampler(checkpoint.config, checkpoint.lazy_params())
     # Reading the cache is much of a step's time, and sampling hides so small a rounding.
     dtype = sampler.dtype if sampler.dtype.itemsize == 2 else np.dtype(jnp.bfloat16)
     prompts = np.full((width, 1), first, np.int32)

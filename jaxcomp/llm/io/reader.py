@@ -177,6 +177,10 @@ class Checkpoint:
         flat |= {name: read(name) for name in block.shapes() if name not in flat}
         return jax.device_put(nest(flat))
 
+    def lazy_params(self) -> Params:
+        """The decoder's parameters, whose "layers" are an iterator that reads each in its turn."""
+        return self.ends() | {"layers": map(self.block, range(self.config.depth))}
+
     def params(self) -> Params:
         return self.ends() | {"layers": [self.block(i) for i in range(self.config.depth)]}
 

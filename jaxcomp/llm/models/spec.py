@@ -5,8 +5,7 @@ import dataclasses
 from jaxcomp.llm.models import llama, mistral, qwen
 from jaxcomp.llm.models.architecture import Architecture, Names
 from jaxcomp.llm.models.block import Block
-from jaxcomp.llm.models.config import Config as _Config
-from jaxcomp.llm.models.config import Json
+from jaxcomp.llm.models.config import Config, Json
 from jaxcomp.llm.models.dense import Shapes
 from jaxcomp.llm.models.norms import Norm
 from jaxcomp.llm.spelling import option
@@ -85,19 +84,12 @@ class Spec:
 
     # OLD: from here to the end of the class.
     windows = property(lambda self: tuple(block.attention.window for block in self.blocks))
-    intermediate = property(lambda self: self.blocks[0].mlp.width)
-    heads = property(lambda self: self.blocks[0].attention.heads)
-    kv_heads = property(lambda self: self.blocks[0].attention.kv_heads)
-    head_size = property(lambda self: self.blocks[0].attention.head_size)
 
     def projections(self) -> dict[str, tuple[int, int]]:
         return self.blocks[0].layers()
 
     def block(self) -> Shapes:
         return self.blocks[0].shapes()
-
-
-Config = Spec  # OLD
 
 
 def parse(given: Json) -> Spec:
@@ -107,7 +99,7 @@ def parse(given: Json) -> Spec:
     for name in classes:
         if name.endswith(_OTHER_TASKS):
             raise ValueError(f"The architecture {name} is not supported, only language models.")
-    config = _Config({**architecture.defaults, **given})
+    config = Config({**architecture.defaults, **given})
     for key, only in _ONLY.items():
         if (value := config.raw.get(key)) not in (None, only):
             raise ValueError(f"config.json sets {key} to {value!r}. Only {only!r} is supported.")

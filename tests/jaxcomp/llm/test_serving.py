@@ -12,9 +12,10 @@ import jaxcomp
 from benchmarks import llamas
 from jaxcomp.llm.io import serving
 from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.job.pipeline import Pipeline
 from jaxcomp.llm.memory import limits
+from jaxcomp.llm.options import JobOptions
 from jaxcomp.llm.settings import Job
-from jaxcomp.ptq.recipe import Recipe
 from tests import tiny_llm
 
 OUTPUT = Path(__file__).with_name("output_1")
@@ -23,7 +24,7 @@ OUTPUT = Path(__file__).with_name("output_1")
 def job(folder, sizes, ignore=(), **recipe):
     checkpoint = Checkpoint(llamas.write_config(folder, llamas.config(*sizes, 1000)))
     target = limits.Machine("cpu", None, None)
-    return Job.of(checkpoint, Recipe.of(**recipe), target, has_text=True, ignore=ignore)
+    return Job.from_options(checkpoint, JobOptions(calibration=[], ignore=ignore, **recipe), target)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_progress_keeps_the_group_size_that_it_began_with(tmp_path, monkeypatch)
     model = tiny_llm.write(tmp_path / "model")
     assert job(tmp_path / "config", (64, 64, 2, 4, 4)).recipe.group_size == 32
     partial = shutil.copytree(OUTPUT.with_name("progress_1"), tmp_path / ".out.partial")
-    monkeypatch.setattr(jaxcomp.llm.job.pipeline.Pipeline, "restore", interrupt)
+    monkeypatch.setattr(Pipeline, "restore", interrupt)
     for _ in range(2):
         assert tiny_llm.quantize(model, tmp_path / "out") == 130
         assert json.loads((partial / "job.json").read_text())["job"]["--group-size"] == 64
