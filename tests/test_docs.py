@@ -1,12 +1,18 @@
+import doctest
+import inspect
 import re
+import sys
 from pathlib import Path
 
+import jax.numpy as jnp
+import optax
 import pytest
 
+import jaxcomp
 from docs import build_api
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 # A fragment is fenced as "python notest".
 SNIPPETS = {
     f"{page.name}-{number}": code
@@ -30,9 +36,33 @@ def test_the_code_in_the_docs_runs(tmp_path, monkeypatch, name):
         assert (scope["logits"].argmax(-1) == scope["y"]).mean() > 0.95
 
 
-@pytest.mark.nnx
-def test_the_api_reference_is_what_the_docstrings_say():
+def test_the_api_reference_is_what_the_docstrings_say(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jaxcomp.nnx", None)  # As where Flax cannot load NNX.
     assert build_api.PAGE.read_text("utf-8") == build_api.page(), "Run python docs/build_api.py."
+
+
+@pytest.mark.parametrize("name", ["jaxcomp.fake_quantize", "jaxcomp.geta", "jaxcomp.llm.quantize"])
+def test_the_api_reference_gives_the_real_signatures(name):
+    def outline(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    page = build_api.PAGE.read_text("utf-8")
+    shown = re.search(rf"notest\n{name}(\(.*?)\n```", page, re.S)[1]
+    scope = {"LearnedBits": jaxcomp.LearnedBits}
+    exec(f"from __future__ import annotations\ndef shown{shown}: ...", scope)
+    assert outline(scope["shown"]) == outline(eval(name))
+
+
+@pytest.mark.parametrize("name", ["adafactor", "factor_axes", "stochastic_rounding"])
+def test_the_examples_of_the_optimizers_run(name):
+    scope = {"jaxcomp": jaxcomp, "jnp": jnp, "optax": optax}
+    examples = doctest.DocTestParser().get_doctest(
+        getattr(jaxcomp, name).__doc__, scope, name, "", 0
+    )
+    result = doctest.DocTestRunner().run(examples)
+    assert result.attempted and not result.failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

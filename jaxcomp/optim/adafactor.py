@@ -172,6 +172,12 @@ def adafactor(
 ) -> optax.GradientTransformationExtraArgs:
     """Adafactor, whose state is one number for each row and each column of a matrix.
 
+    >>> params, tx = {"w": jnp.ones((2, 2))}, jaxcomp.adafactor(0.25)
+    >>> grads = {"w": jnp.full((2, 2), 4.0)}
+    >>> updates, state = tx.update(grads, tx.init(params), params)
+    >>> optax.apply_updates(params, updates)["w"].tolist()
+    [[0.75, 0.75], [0.75, 0.75]]
+
     With 16-bit weights it must be last in its chain, because a transform that scaled its rounded
     updates would lose them. To add one, pass `stochastic_rounding=False`, and end the chain with
     `jaxcomp.stochastic_rounding()`.

@@ -44,7 +44,7 @@ def factor_axes(params: PyTree, axes: Rule = None) -> dict[str, FactorAxes]:
     a default that knows dense, attention and conv kernels, norms and biases, and takes any leading
     axes as a stack.
 
-    >>> factor_axes({"w": np.ones((12, 256, 512))})
+    >>> jaxcomp.factor_axes({"w": jnp.ones((12, 256, 512))})
     {'w': FactorAxes(row=(1,), column=(2,), batch=(0,))}
 
     Args:

@@ -27,6 +27,8 @@ def stochastic_rounding(key: jax.Array | None = None) -> optax.GradientTransform
     to 0.4% of it. This goes last in a chain, after the learning rate. It changes each update to one
     that `optax.apply_updates` can add without loss. Wider weights are left alone.
 
+    >>> tx = optax.chain(optax.adamw(1e-4), jaxcomp.stochastic_rounding())
+
     Args:
       key: a JAX key for the rounding, by default `jax.random.key(0)`. Replicas need the same one.
 
