@@ -12,10 +12,16 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-import jaxcomp
+from jaxcomp.checkpoint import export as exporting
+from jaxcomp.checkpoint import store
 from jaxcomp.graph.compressed import Compressed, has_quantizers
+from jaxcomp.graph.pruning import find_groups as finding
+from jaxcomp.graph.pruning import shrink as shrinking
 from jaxcomp.graph.pruning.groups import Groups
 from jaxcomp.graph.trace import Apply
+from jaxcomp.ptq import quantize as post_training
+from jaxcomp.qat import quantizers as training
+from jaxcomp.report import summary as summaries
 from jaxcomp.report.summary import Summary
 
 __all__ = [
@@ -96,10 +102,17 @@ def _wrap(apply: Apply, tree: Any) -> tuple[CompressedModule, dict[str, Any]]:
 def fake_quantize(
     module: Module, variables: Variables, *inputs: Any, kwargs: Kwargs = None, **options: Any
 ) -> tuple[CompressedModule, dict[str, Any]]:
-    """See `jaxcomp.fake_quantize`. `variables["params"]` becomes `{"model": ..., "quant": ...}`."""
+    """Adds learned quantizers to a module, as `jaxcomp.fake_quantize` does.
+
+    `variables["params"]` becomes `{"model": ..., "quant": ...}`.
+
+    Examples:
+      >>> model, variables = jaxcomp.linen.fake_quantize(model, variables, x)
+      >>> y = model.apply(variables, x)
+    """
     apply, tree = _function(module), _to_tree(variables)
     options = _tracing(variables, kwargs, **options)
-    return _wrap(*jaxcomp.fake_quantize(apply, tree, *inputs, **options))
+    return _wrap(*training.fake_quantize(apply, tree, *inputs, **options))
 
 
 def find_groups(
@@ -110,9 +123,12 @@ def find_groups(
     exclude: str | Iterable[str] = (),
     through_norms: bool = False,
 ) -> Groups:
-    """See `jaxcomp.find_groups`. The groups suit an optimizer of `variables["params"]`."""
+    """Finds the channels that can be pruned together, as `jaxcomp.find_groups` does.
+
+    The groups suit an optimizer of `variables["params"]`.
+    """
     pair = _function(module), _to_tree(variables)
-    return jaxcomp.find_groups(
+    return finding.find_groups(
         *pair, *inputs, exclude=exclude, through_norms=through_norms, **_tracing(variables, kwargs)
     )
 
@@ -120,13 +136,16 @@ def find_groups(
 def shrink(
     module: Module, variables: Variables, groups: Groups, **options: Any
 ) -> tuple[CompressedModule, dict[str, Any]]:
-    """See `jaxcomp.shrink`. Pass every collection, so that running statistics are cut too."""
-    return _wrap(*jaxcomp.shrink(_function(module), _to_tree(variables), groups, **options))
+    """Removes the pruned groups from a module, as `jaxcomp.shrink` does.
+
+    Pass every collection, so that running statistics are cut too.
+    """
+    return _wrap(*shrinking.shrink(_function(module), _to_tree(variables), groups, **options))
 
 
 def pack(module: Module, variables: Variables) -> tuple[CompressedModule, dict[str, Any]]:
-    """See `jaxcomp.pack`."""
-    return _wrap(*jaxcomp.pack(_function(module), _to_tree(variables)))
+    """Stores a trained module's quantized weights as packed codes, as `jaxcomp.pack` does."""
+    return _wrap(*training.pack(_function(module), _to_tree(variables)))
 
 
 def quantize(
@@ -137,20 +156,22 @@ def quantize(
     kwargs: Kwargs = None,
     **options: Any,
 ) -> tuple[CompressedModule, dict[str, Any]]:
-    """See `jaxcomp.quantize`."""
+    """Quantizes a trained module on a few batches of inputs, as `jaxcomp.quantize` does."""
     options = _tracing(variables, kwargs, **options)
-    return _wrap(*jaxcomp.quantize(_function(module), _to_tree(variables), batches, **options))
+    return _wrap(
+        *post_training.quantize(_function(module), _to_tree(variables), batches, **options)
+    )
 
 
 def summary(module: Module, variables: Variables, *inputs: Any, kwargs: Kwargs = None) -> Summary:
-    """See `jaxcomp.summary`."""
+    """Counts a module's widths, bits, MACs, BOPs and bytes, as `jaxcomp.summary` does."""
     pair = _function(module), _to_tree(variables)
-    return jaxcomp.summary(*pair, *inputs, **_tracing(variables, kwargs))
+    return summaries.summary(*pair, *inputs, **_tracing(variables, kwargs))
 
 
 def save(directory: str | os.PathLike[str], module: Module, variables: Variables) -> None:
-    """See `jaxcomp.save`."""
-    jaxcomp.save(directory, _function(module), _to_tree(nn.meta.unbox(variables)))
+    """Writes a module's variables and how it was compressed, as `jaxcomp.save` does."""
+    store.save(directory, _function(module), _to_tree(nn.meta.unbox(variables)))
 
 
 def load(
@@ -160,18 +181,18 @@ def load(
     shardings: Any = None,
     verify: bool = True,
 ) -> tuple[Module, dict[str, Any]]:
-    """See `jaxcomp.load`. `module` is the original, at its full width.
+    """Reads a saved module, as `jaxcomp.load` does. `module` is the original, at its full width.
 
     `shardings` is one sharding, or a tree like the variables, such as `nn.get_sharding` gives.
     """
     if isinstance(shardings, Mapping):
         shardings = _to_tree(shardings)
-    apply, tree = jaxcomp.load(directory, _function(module), shardings=shardings, verify=verify)
+    apply, tree = store.load(directory, _function(module), shardings=shardings, verify=verify)
     return _wrap(apply, tree) if isinstance(apply, Compressed) else (module, _to_variables(tree))
 
 
 def export(
     path: str | os.PathLike[str], module: Module, variables: Variables, *inputs: Any, **options: Any
 ) -> None:
-    """See `jaxcomp.export`."""
-    jaxcomp.export(path, _function(module), _to_tree(variables), *inputs, **options)
+    """Writes a module as one program that runs without its code, as `jaxcomp.export` does."""
+    exporting.export(path, _function(module), _to_tree(variables), *inputs, **options)

@@ -11,6 +11,7 @@ import pytest
 
 import jaxcomp
 from jaxcomp.graph import paths
+from jaxcomp.graph.pruning.groups import grouping_of
 
 
 def normal(seed, *shape):
@@ -46,11 +47,11 @@ def zero_groups(tree, groups, seed=0):
     rng = np.random.default_rng(seed)
     parts = [
         rng.permutation(family.size // depth) >= family.size // depth // 2
-        for family, depth in zip(groups.families, groups._depths, strict=True)
+        for family, depth in zip(groups.families, grouping_of(groups).depths, strict=True)
         for _ in range(depth)
     ]
     alive, leaves = np.concatenate([*parts, [True]]), paths.flatten(tree)
-    for name, axes in groups._zeroed.items():
+    for name, axes in grouping_of(groups).zeroed.items():
         for numbers in axes.values():
             leaves[name] = leaves[name] * alive[numbers]
     return paths.replace(tree, leaves), int((~alive).sum())
@@ -65,7 +66,7 @@ def zeroed_and_shrunk(module, x, seed=0, **options):
     small, small_variables = jaxcomp.linen.shrink(module, variables, groups)
     assert gone > 0
     # What is left are the live groups, less those that are now alone in their family.
-    pairs = zip(groups.families, groups._depths, strict=True)
+    pairs = zip(groups.families, grouping_of(groups).depths, strict=True)
     left = [(-(family.size // depth // -2), depth) for family, depth in pairs]
     again = jaxcomp.linen.find_groups(small, small_variables, x, **options)
     assert len(again) == sum(width * depth for width, depth in left if width > 1)

@@ -52,6 +52,9 @@ def export(
       embed_weights: whether the weights are constants of the program, which by default they are
         up to its limit of 2 GiB. Otherwise they follow it in the file, and the call is
         `model.call(x, weights=list(np.lib.npyio.NpzFile(path).values()))`.
+
+    Examples:
+      >>> jaxcomp.export("model.bin", apply, params, x)
     """
     file = locate(path, "export", ["gs", "s3"])
     # Only the reference is portable.

@@ -39,6 +39,9 @@ def save(directory: Location, apply: Apply, params: PyTree) -> None:
       directory: a folder, local or `gs://`, which is created if need be.
       apply: the model, as a verb returned it, or an uncompressed one.
       params: its parameters.
+
+    Examples:
+      >>> jaxcomp.save("out/model", apply, params)
     """
     write(directory, apply, params, {})
 
@@ -87,6 +90,9 @@ def load(
     Raises:
       FileNotFoundError: if the folder holds no finished save.
       ValueError: if the save is damaged, too new, or for another model.
+
+    Examples:
+      >>> apply, params = jaxcomp.load("out/model", original_apply)
     """
     if isinstance(original_apply, Compressed) or not callable(original_apply):
         raise TypeError("load takes the uncompressed model's function, apply(params, *inputs).")

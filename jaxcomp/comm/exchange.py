@@ -93,11 +93,11 @@ class Exchange:
         result, start = {}, 0
         for label, count in like.counts.items():
             levels = self.levels[label]
-            width = bits_of(levels) * BUCKET // 32
+            per_bucket = bits_of(levels) * BUCKET // 32
             words, norms = jnp.split(
-                rows[:, start : start + count * (width + 1)], [count * width], 1
+                rows[:, start : start + count * (per_bucket + 1)], [count * per_bucket], 1
             )
-            operands = words.reshape(-1, width), norms.ravel().view(np.float32), levels
+            operands = words.reshape(-1, per_bucket), norms.ravel().view(np.float32), levels
             result[label] = decode(*operands, implementation=self.implementation)
-            start += count * (width + 1)
+            start += count * (per_bucket + 1)
         return result

@@ -1,4 +1,4 @@
-"""Which leaves travel together: those of one layer type and one width share levels and a buffer."""
+"""Which leaves travel together: those with one layer type and bits share levels and a buffer."""
 
 import dataclasses
 import re
@@ -47,13 +47,13 @@ def type_of(name: str, layer_type: LayerType) -> str:
 
 
 def check_bits(bits: PyTree) -> dict[str, int]:
-    """Returns the widths of a tree by their names."""
+    """Returns the bits in a tree by their names."""
     given = paths.flatten(bits)
-    for name, width in given.items():
-        if width not in (*BITS, FLOAT_BITS):
+    for name, count in given.items():
+        if count not in (*BITS, FLOAT_BITS):
             where = f" for {name}" if name else ""
-            raise ValueError(f"bits must be 2 to 8, or 32 for float, and is {width!r}{where}.")
-    return {name: int(width) for name, width in given.items()}
+            raise ValueError(f"bits must be 2 to 8, or 32 for float, and is {count!r}{where}.")
+    return {name: int(count) for name, count in given.items()}
 
 
 def groups(

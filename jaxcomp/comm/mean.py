@@ -33,7 +33,7 @@ class CompressedMeanState(NamedTuple):
       compressed_mean_version: that of this layout.
       count: the steps taken.
       exchange_key: the seed of the next step's rounding, as plain integers.
-      levels: those of each layer type and width.
+      levels: those of each layer type and number of bits.
       histograms: what the levels will next be fitted to.
       bytes_sent: what one worker sent in the last step, floats included.
       float_bytes: what it would have sent in a float32 ring all-reduce.
@@ -82,8 +82,11 @@ def compressed_mean(
       pattern: "gather" sends all codes to all workers. "two_stage" sends less among three or more,
         but rounds twice. By default it is whichever sends less.
       implementation: forces a back end of the kernels.
+
+    Examples:
+      >>> tx = optax.chain(jaxcomp.compressed_mean("data", bits=4), optax.adam(1e-3))
     """
-    widths = layout.check_bits(bits)
+    bits_by_name = layout.check_bits(bits)
     backend.check_name(implementation)
     if not (layer_type is None or callable(layer_type)):
         raise TypeError(f"layer_type must be a function of a leaf's name, not {layer_type!r}.")
@@ -97,7 +100,7 @@ def compressed_mean(
 
     @jax.jit(keep_unused=True)  # That puts the state on the parameters' mesh.
     def init(params: PyTree) -> CompressedMeanState:
-        groups = layout.groups(params, widths, layer_type, min_size)
+        groups = layout.groups(params, bits_by_name, layer_type, min_size)
         first = level_maths.exponential if levels == "exponential" else level_maths.uniform
         fitted = groups if levels == "fitted" else ()
         return CompressedMeanState(
@@ -114,7 +117,7 @@ def compressed_mean(
     ) -> tuple[PyTree, CompressedMeanState]:
         leaves = paths.flatten(updates)
         workers, worker = _place(axis_name, leaves)
-        groups = layout.groups(updates, widths, layer_type, min_size)
+        groups = layout.groups(updates, bits_by_name, layer_type, min_size)
         if groups.keys() != state.levels.keys():
             raise ValueError("This state was made for other leaves or bits. Call init again.")
         current = jax.random.wrap_key_data(state.exchange_key, impl="threefry2x32")

@@ -64,6 +64,9 @@ def qoda(
       maximize: marks the leaves that ascend: a boolean tree, a prefix of one, or a function.
       averaging: the most that the average of the iterates keeps of itself in a step. 1 is the
         plain mean, 0.999 forgets, and None keeps no average. Read it with `averaged_params`.
+
+    Examples:
+      >>> tx = optax.chain(jaxcomp.compressed_mean("data"), jaxcomp.qoda())
     """
     if not isinstance(rule, int) or rule not in (1, 2):
         raise ValueError(f"rule must be 1 or 2, and static under inject_hyperparams, not {rule!r}.")
@@ -125,6 +128,9 @@ def qoda_adam(
     """Optimistic Adam, for GANs: twice this step of Adam's, less the last one.
 
     `b1`, `b2` and `eps` are Adam's. The other arguments are those of `qoda`.
+
+    Examples:
+      >>> tx = optax.chain(jaxcomp.compressed_mean("data"), jaxcomp.qoda_adam(1e-4))
     """
     _check_averaging(averaging)
     adam = optax.scale_by_adam(b1, b2, eps)
@@ -156,6 +162,9 @@ def averaged_params(opt_state: Any) -> PyTree:
     Args:
       opt_state: any tree that holds the state of one `qoda` or `qoda_adam`, such as a chain's
         state, a `TrainState` or an `nnx.Optimizer`.
+
+    Examples:
+      >>> y = apply(jaxcomp.averaged_params(opt_state), x)
     """
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, Average))
     found = [node for node in nodes if isinstance(node, Average)]

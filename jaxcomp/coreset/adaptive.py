@@ -11,14 +11,8 @@ import numpy as np
 
 from jaxcomp.coreset import choice, scores
 from jaxcomp.coreset import teacher as teachers
-from jaxcomp.coreset.reading import (
-    Reader,
-    as_labels,
-    check_finite,
-    check_logits,
-    in_evaluation_mode,
-)
-from jaxcomp.coreset.teacher import Teacher
+from jaxcomp.coreset.checks import as_labels, check_finite, check_logits
+from jaxcomp.distill import Reader, Teacher, in_evaluation_mode
 from jaxcomp.numerics.counts import whole_number
 
 VERSION = 1

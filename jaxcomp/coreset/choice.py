@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcomp.coreset.reading import as_labels, check_finite
+from jaxcomp.coreset.checks import as_labels, check_finite
 
 
 def eligible(exclude: Any, size: int) -> np.ndarray:
@@ -35,6 +35,10 @@ def select(scores: Any, labels: Any, fraction: float, *, exclude: Any = ()) -> n
       labels: their classes, each of which keeps its share. None ranks all examples together.
       fraction: exactly `round(fraction * len(scores))` are kept, but 1 keeps all that are left.
       exclude: indices that are never chosen. Classes are weighed without them.
+
+    Examples:
+      >>> jaxcomp.coreset.select([0.1, 0.9, 0.8, 0.2], [0, 0, 1, 1], 0.5).tolist()
+      [1, 2]
     """
     scores = np.asarray(scores, np.float64)
     labels = as_labels(np.zeros(len(scores), int) if labels is None else labels)

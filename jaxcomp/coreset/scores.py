@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.coreset.reading import as_labels, check_pair
+from jaxcomp.coreset.checks import as_labels
+from jaxcomp.distill import check_pair
 
 # The weight of the error-vector score, given the share of the run that is done.
 SCHEDULES: dict[str, Callable[[float], float]] = {

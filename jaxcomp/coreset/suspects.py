@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.coreset import teacher as teachers
-from jaxcomp.coreset.reading import Reader, as_labels, check_finite, check_logits
-from jaxcomp.coreset.teacher import Teacher
+from jaxcomp.coreset.checks import as_labels, check_finite, check_logits
+from jaxcomp.distill import Reader, Teacher
 
 _SHOWN = 10
 _THRESHOLD = 3.0
@@ -59,6 +59,9 @@ def find_suspects(
       threshold: a label is suspect if its probability is under this many times that of the
         likeliest other class. Lower it to list fewer right labels, and miss more wrong ones.
         By default it is 3, or less for a teacher that is seldom that sure.
+
+    Examples:
+      >>> suspects = jaxcomp.coreset.find_suspects(teacher, x, labels)
     """
     if threshold is not None and not 0 < threshold < np.inf:
         raise ValueError(f"threshold must be a number above 0, not {threshold}.")

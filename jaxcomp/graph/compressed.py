@@ -1,11 +1,8 @@
 """The function that every verb returns: the user's own, plus what has been done to it."""
 
-import contextlib
 import dataclasses
-import dis
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,9 +18,11 @@ from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.pruning import propagate
 from jaxcomp.graph.pruning.narrow import Kept
 from jaxcomp.graph.pruning.union_find import Components
-from jaxcomp.graph.trace import Apply, Graph, trace
+from jaxcomp.graph.trace import Apply, Graph, Value, trace
+from jaxcomp.graph.wrapped import wrapped_by
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels.backend import Implementation
 from pallas_kernels.sharding import replicated
 
 # By layer, then "w" for its weight or "x" for its input, then the scalar's name.
@@ -51,7 +50,15 @@ def in_role(quantizers: Quantizers, role: str) -> dict[str, dict[str, jax.Array]
 
 
 class Analysis(NamedTuple):
-    """What tracing shows of the model at its original width."""
+    """What tracing shows of the model at its original width.
+
+    Attributes:
+      graph: the traced call.
+      layers: as in `Layers`, like `tables` and `stacks`.
+      not_layers: why each other matrix is not a layer. Biases are left out.
+      components: the sets of indices that can only be deleted together.
+      deleted: for each component, whether `shrink` has removed it.
+    """
 
     graph: Graph
     layers: dict[str, Layer]
@@ -59,9 +66,9 @@ class Analysis(NamedTuple):
     tables: dict[str, set[int]]
     stacks: dict[str, Stack]
     components: Components
-    deleted: np.ndarray  # per component, whether `shrink` has removed it
+    deleted: np.ndarray
 
-    def remaining(self, value: Any, axis: int) -> np.ndarray:
+    def remaining(self, value: Value, axis: int) -> np.ndarray:
         """Returns the component of each index that an axis still has."""
         labels = self.components.labels[value][axis]
         return labels[~self.deleted[labels]]
@@ -91,7 +98,7 @@ class Compressed:
     unquantized: Mapping[str, str] = dataclasses.field(default_factory=dict)
     kept: Masks = dataclasses.field(default_factory=dict)
     by_step: Masks = dataclasses.field(default_factory=dict)
-    implementation: str | None = None
+    implementation: Implementation | None = None
 
     def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         hooks = {
@@ -178,9 +185,9 @@ class Compressed:
         else:
             graph = trace(self.original, dense, inputs)
             layers = find_layers(graph, self.state).layers
-        sites = packed.hooks(graph, direct, self.implementation) if direct else {}
+        sites = packed.hooks(graph, direct, kept, self.implementation) if direct else {}
         sites |= {
-            use.node: on_operand(1 - use.weight, hooks[name], sites.get(use.node))
+            use.node: on_operand(1 - use.position, hooks[name], sites.get(use.node))
             for name in hooks.keys() & layers.keys()
             for use in layers[name].uses
         }
@@ -213,7 +220,15 @@ class Compressed:
                     )
         if self.by_step:
             self._check_steps(graph, components)
-        return Analysis(graph, *found, components, deleted)
+        return Analysis(
+            graph=graph,
+            layers=layers,
+            not_layers={n: why for n, why in found.reasons.items() if n not in found.vectors},
+            tables=found.tables,
+            stacks=found.stacks,
+            components=components,
+            deleted=deleted,
+        )
 
     def _check_steps(self, graph: Graph, components: Components) -> None:
         """Checks that nothing in this call would have to be cut in another way for each step."""
@@ -246,7 +261,7 @@ class Compressed:
 
 
 def _kept_indices(analysis: Analysis) -> Kept:
-    kept: dict[Any, dict[int, np.ndarray]] = {}
+    kept: dict[Value, dict[int, np.ndarray]] = {}
     for value, axes in analysis.components.labels.items():
         for axis, labels in enumerate(axes):
             if analysis.deleted[labels].any():
@@ -267,7 +282,7 @@ def as_compressed(verb: str, apply: Apply, params: PyTree, state: Any = None) ->
     if hasattr(apply, "apply") and hasattr(apply, "init"):
         raise TypeError(f"{verb} takes a function. For a Linen module, use jaxcomp.linen.{verb}.")
     if not isinstance(apply, Compressed):
-        if has_quantizers(params) or any(isinstance(f, Compressed) for f in _wrapped_by(apply)):
+        if has_quantizers(params) or any(isinstance(f, Compressed) for f in wrapped_by(apply)):
             raise TypeError(
                 f"{verb} needs the function that jaxcomp returned with these params, because that "
                 "carries the model's settings. Pass it as it is, not the float model's function or "
@@ -282,20 +297,3 @@ def as_compressed(verb: str, apply: Apply, params: PyTree, state: Any = None) ->
         and not jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
     }
     return dataclasses.replace(apply, state=apply.state | counters | paths.masked(weights, state))
-
-
-def _wrapped_by(function: Any, depth: int = 3) -> Iterator[Any]:
-    """Yields the functions that a jit, a partial or a lambda may call."""
-    inner = [getattr(function, "__wrapped__", None)]
-    if isinstance(function, functools.partial):
-        inner += [function.func, *function.args, *function.keywords.values()]
-    elif inspect.isfunction(function):
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The cell is empty.
-                inner.append(cell.cell_contents)
-        loads = (i for i in dis.get_instructions(function) if i.opname == "LOAD_GLOBAL")
-        inner += [function.__globals__.get(name) for name in {load.argval for load in loads}]
-    for candidate in filter(callable, inner):
-        yield candidate
-        if depth > 1:
-            yield from _wrapped_by(candidate, depth - 1)

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
-import optax
 
 from jaxcomp.numerics.quantized_array import QuantizedArray
 
@@ -64,6 +63,8 @@ def masked(tree: PyTree, mask: Any) -> frozenset[str]:
 
 def hidden(tree: PyTree) -> list[str]:
     """Names the leaves that `optax.masked` or `optax.partition` has taken out."""
+    import optax  # Here, so that what needs no optimizer starts without it.
+
     found = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     return [_name(path) for path, leaf in found if isinstance(leaf, optax.MaskedNode)]
 

@@ -1,11 +1,11 @@
 """The primitives that work element by element, and what they make of known values."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
 
 from jaxcomp.graph.trace import Node
 
@@ -36,8 +36,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "cos": np.cos,
     "div": lambda a, b: np.where((a == 0) & (b != 0), 0, a / b),
     "eq": _compare(np.equal),
-    "erf": special.erf,
-    "erfc": special.erfc,
+    "erf": np.vectorize(math.erf, [float]),
+    "erfc": np.vectorize(math.erfc, [float]),
     "exp": np.exp,
     "expm1": np.expm1,
     "ge": _compare(np.greater_equal),
@@ -45,7 +45,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "le": _compare(np.less_equal),
     "log": np.log,
     "log1p": np.log1p,
-    "logistic": special.expit,
+    "logistic": lambda a: 1 / (1 + np.exp(-a)),
     "lt": _compare(np.less),
     "max": np.maximum,
     "min": np.minimum,

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxcomp.graph import hosts
 from jaxcomp.graph.compressed import Quantizers
-from jaxcomp.numerics import learned_width
+from jaxcomp.numerics import bits_leaf
 
 # Shares of a family's largest group. A moving average takes pruned groups under both, in time.
 _FORGOTTEN = 1e-6  # Such a group counts as zero, if the budget needs it.
 _UNTRAINED = 1e-9  # Training alone seldom leaves one so small.
 
 _LOOK = "To look at an unfinished run, pass unfinished=True."
-_CURE = (
+_HINT = (
     "If the run finished, and these weights are an average or were changed after geta or prune "
     "zeroed them, pass the optimizer's state as opt_state=. If it stopped early, train on: steps= "
     f"counts applied updates, so divide it by any MultiSteps. {_LOOK}"
@@ -27,7 +27,7 @@ class Choice(NamedTuple):
     """What a run has decided so far."""
 
     pruned: np.ndarray  # by group, with the spare entry
-    widths: Mapping[str, Mapping[str, int]]  # by role and layer
+    bits: Mapping[str, Mapping[str, int]]  # by role and layer
     updates: int  # that it has applied
     cooling: bool  # whether any of them came after pruning
 
@@ -42,7 +42,7 @@ class Budget(Protocol):
 
     @property
     def last_cut(self) -> int:
-        """The number of updates after which groups and widths are fixed."""
+        """The number of updates after which groups and bits are fixed."""
 
     def excess(self, gone: np.ndarray, quantizers: Quantizers) -> str | None:
         """Says how a model is over the budget, if it is."""
@@ -84,9 +84,9 @@ def finished_choice(
     if not budgets:
         _check_not_midway(quantizers)
         if faint := under(_UNTRAINED).sum() - zero.sum():
-            raise ValueError(f"{faint} groups are almost zero, but not exactly. {_CURE}")
+            raise ValueError(f"{faint} groups are almost zero, but not exactly. {_HINT}")
         if not zero.any():
-            raise ValueError(f"No group is zero, so there is nothing to remove. {_CURE}")
+            raise ValueError(f"No group is zero, so there is nothing to remove. {_HINT}")
         return zero
     for gone in (zero, under(_FORGOTTEN)):
         excess = {budget: budget.excess(gone, quantizers) for budget in budgets}
@@ -97,15 +97,15 @@ def finished_choice(
         if gone.any() and any(budget.could_end(gone, quantizers) for budget in met):
             _check_not_midway(quantizers)
             return gone
-    raise ValueError(f"These weights are not where the run was to end: {over[-1]}. {_CURE}")
+    raise ValueError(f"These weights are not where the run was to end: {over[-1]}. {_HINT}")
 
 
 def _check_not_midway(quantizers: Quantizers) -> None:
-    widths = [s["bits"] for roles in quantizers.values() for s in roles.values() if "bits" in s]
-    if widths and hosts.whole(_any_midway(widths)):
-        raise ValueError(f"These weights are from before the end of pruning. {_CURE}")
+    leaves = [s["bits"] for roles in quantizers.values() for s in roles.values() if "bits" in s]
+    if leaves and hosts.whole(_any_midway(leaves)):
+        raise ValueError(f"These weights are from before the end of pruning. {_HINT}")
 
 
 @jax.jit
-def _any_midway(widths: list[jax.Array]) -> jax.Array:
-    return learned_width.is_midway(jnp.stack(widths)).any()
+def _any_midway(leaves: list[jax.Array]) -> jax.Array:
+    return bits_leaf.is_midway(jnp.stack(leaves)).any()

@@ -12,13 +12,19 @@ from typing import Any
 import flax
 import jax
 
-import jaxcomp
+from jaxcomp.checkpoint import export as exporting
 from jaxcomp.checkpoint import store
+from jaxcomp.distill import without_quantizers
 from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import Compressed
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.graph.pruning.groups import Groups
+from jaxcomp.graph.pruning import find_groups as finding
+from jaxcomp.graph.pruning import shrink as shrinking
+from jaxcomp.graph.pruning.groups import Groups, nested
 from jaxcomp.graph.trace import Apply, trace
+from jaxcomp.ptq import quantize as post_training
+from jaxcomp.qat import quantizers as training
+from jaxcomp.report import summary as summaries
 from jaxcomp.report.summary import Summary
 
 try:
@@ -73,8 +79,10 @@ class CompressedModule(nnx.Module):
         nnx.update(self.model, paths.replace(state, changed))
         return output
 
-    def _without_quantizers(self) -> "CompressedModule":
-        return CompressedModule(self.model, {}, self._settings)
+
+@without_quantizers.register
+def _float_module(module: CompressedModule) -> CompressedModule:
+    return CompressedModule(module.model, {}, module._settings)
 
 
 def _unbound(*_: Any) -> None:
@@ -150,8 +158,15 @@ def _wrap(module: nnx.Module, apply: Apply, params: Any) -> Any:
 
 
 def fake_quantize(module: nnx.Module, *inputs: Any, **options: Any) -> CompressedModule:
-    """See `jaxcomp.fake_quantize`. The quantizers' scalars are `nnx.Param`s of the result."""
-    return _wrap(module, *jaxcomp.fake_quantize(*_pair(module), *inputs, **options))
+    """Adds learned quantizers to a module, as `jaxcomp.fake_quantize` does.
+
+    The quantizers' scalars are `nnx.Param`s of the result.
+
+    Examples:
+      >>> model = jaxcomp.nnx.fake_quantize(model, x)
+      >>> optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
+    """
+    return _wrap(module, *training.fake_quantize(*_pair(module), *inputs, **options))
 
 
 def find_groups(
@@ -161,39 +176,45 @@ def find_groups(
     exclude: str | Iterable[str] = (),
     through_norms: bool = False,
 ) -> Groups:
-    """See `jaxcomp.find_groups`. The groups suit `nnx.Optimizer(module, tx, wrt=nnx.Param)`."""
-    groups = jaxcomp.find_groups(
+    """Finds the channels that can be pruned together, as `jaxcomp.find_groups` does.
+
+    The groups suit `nnx.Optimizer(module, tx, wrt=nnx.Param)`.
+    """
+    groups = finding.find_groups(
         *_pair(module), *inputs, kwargs=kwargs, exclude=exclude, through_norms=through_norms
     )
-    return dataclasses.replace(groups, _nested=isinstance(module, CompressedModule))
+    return nested(groups) if isinstance(module, CompressedModule) else groups
 
 
 def shrink(module: nnx.Module, groups: Groups, **options: Any) -> nnx.Module:
-    """See `jaxcomp.shrink`."""
-    return _wrap(module, *jaxcomp.shrink(*_pair(module), groups, **options))
+    """Removes the pruned groups from a module, as `jaxcomp.shrink` does."""
+    return _wrap(module, *shrinking.shrink(*_pair(module), groups, **options))
 
 
 def pack(module: nnx.Module) -> CompressedModule:
-    """See `jaxcomp.pack`."""
-    return _wrap(module, *jaxcomp.pack(*_pair(module)))
+    """Stores a trained module's quantized weights as packed codes, as `jaxcomp.pack` does."""
+    return _wrap(module, *training.pack(*_pair(module)))
 
 
 def quantize(
     module: nnx.Module, batches: Iterable[tuple[Any, ...]], **options: Any
 ) -> CompressedModule:
-    """See `jaxcomp.quantize`. It calibrates in evaluation mode, and the result is in that mode."""
+    """Quantizes a trained module on a few batches of inputs, as `jaxcomp.quantize` does.
+
+    It calibrates in evaluation mode, and the result is in that mode.
+    """
     _inner(module)
     module = modes.evaluating(module)
-    return _wrap(module, *jaxcomp.quantize(*_pair(module), batches, **options))
+    return _wrap(module, *post_training.quantize(*_pair(module), batches, **options))
 
 
 def summary(module: nnx.Module, *inputs: Any, kwargs: Kwargs = None) -> Summary:
-    """See `jaxcomp.summary`."""
-    return jaxcomp.summary(*_pair(module), *inputs, kwargs=kwargs)
+    """Counts a module's widths, bits, MACs, BOPs and bytes, as `jaxcomp.summary` does."""
+    return summaries.summary(*_pair(module), *inputs, kwargs=kwargs)
 
 
 def save(directory: str | os.PathLike[str], module: nnx.Module) -> None:
-    """See `jaxcomp.save`. The mode is saved too."""
+    """Writes a module's variables, its mode and how it was compressed, as `jaxcomp.save` does."""
     flags = modes.of(_inner(module))
     store.write(directory, *_pair(modes.evaluating(module)), flags)
 
@@ -205,7 +226,7 @@ def load(
     shardings: Any = None,
     verify: bool = True,
 ) -> nnx.Module:
-    """See `jaxcomp.load`.
+    """Reads a saved module, as `jaxcomp.load` does.
 
     `module` is the original at its full width, and may come from `nnx.eval_shape`. The result is in
     the mode that it was saved in, or in evaluation mode if `module` is. `shardings` is one
@@ -221,5 +242,8 @@ def load(
 
 
 def export(path: str | os.PathLike[str], module: nnx.Module, *inputs: Any, **options: Any) -> None:
-    """See `jaxcomp.export`. The call must update no state, so put the module in evaluation mode."""
-    jaxcomp.export(path, *_pair(module, returns_state=False), *inputs, **options)
+    """Writes a module as one program that runs without its code, as `jaxcomp.export` does.
+
+    The call must update no state, so put the module in evaluation mode.
+    """
+    exporting.export(path, *_pair(module, returns_state=False), *inputs, **options)

@@ -1,12 +1,12 @@
-"""GETA's quantizer, whose range and width are learned.
+"""GETA's quantizer, whose range and bits are learned.
 
 A quantizer's scalars are a dict of float32 arrays: "bits", "range" (q_m, one value or one per
 channel) and, if it is non-linear, "power" (t). The step follows from them,
 
     d = range ** power / levels(bits),
 
-so that no optimizer can make it negative, and all channels of a layer share one width.
-`learned_width` says how "bits" holds that width.
+so that no optimizer can make it negative, and all channels of a layer share their bits.
+`bits_leaf` says how "bits" holds them.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.numerics import learned_width
+from jaxcomp.numerics import bits_leaf
 from jaxcomp.numerics.learned_reach import Spread
 from pallas_kernels.fake_quant import fake_quant, reference
 from pallas_kernels.sharding import replicated
@@ -29,10 +29,10 @@ Scalars = Mapping[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class LearnedBits:
-    """A symmetric quantizer whose range and bit width are trained (Qu et al., arXiv 2502.16638).
+    """A symmetric quantizer whose range and bits are trained (Qu et al., arXiv 2502.16638).
 
     Attributes:
-      start: the width to begin with, from 2 to 16 bits.
+      start: the bits to begin with, from 2 to 16.
       nonlinear: also learn an exponent that is applied to magnitudes before rounding.
       per_channel: learn a range for each output channel. For weights only.
     """
@@ -49,7 +49,7 @@ class LearnedBits:
 def initial_scalars(quantizer: LearnedBits, peak: jax.Array) -> dict[str, jax.Array]:
     """Returns scalars that cover magnitudes up to `peak`, or up to 1 where it is zero."""
     scalars = {
-        "bits": learned_width.leaf_for(quantizer.start),
+        "bits": bits_leaf.leaf_for(quantizer.start),
         "range": jnp.where(peak > 0, peak, 1).astype(jnp.float32),
     }
     if quantizer.nonlinear:
@@ -65,7 +65,7 @@ def levels(bits: Any, signed: Any = True) -> jax.Array:
     return jnp.rint(smooth) + (smooth - jax.lax.stop_gradient(smooth))
 
 
-def width(bits: Any, signed: Any = True) -> jax.Array:
+def whole_bits(bits: Any, signed: Any = True) -> jax.Array:
     """Returns the whole number of bits that a quantizer's codes need."""
     return 32 - jax.lax.clz(levels(bits, signed).astype(jnp.int32)) + signed
 
@@ -79,14 +79,14 @@ def grid(scalars: Scalars, signed: bool = True) -> tuple[jax.Array, jax.Array, j
     q_m, t = positive("range"), positive("power") if "power" in scalars else None
     # The barriers stop the compiler from folding or reassociating these few operations in one
     # program and not in another, which would move values that lie on a tie.
-    top = levels(learned_width.read(scalars["bits"]), signed)
+    top = levels(bits_leaf.read(scalars["bits"]), signed)
     q_m, t, top = jax.lax.optimization_barrier((q_m, t, top))
     return jax.lax.optimization_barrier(((q_m if t is None else q_m**t) / top, q_m, t))
 
 
 def following(weight: jax.Array, scalars: Scalars) -> dict[str, jax.Array]:
     """Returns the scalars, with a range that the weight has not outgrown."""
-    top, q_m = levels(learned_width.read(scalars["bits"])), jnp.abs(scalars["range"])
+    top, q_m = levels(bits_leaf.read(scalars["bits"])), jnp.abs(scalars["range"])
     least = Spread.of(weight, q_m).least_reach(top)
     return {**scalars, "range": jnp.where(q_m < least, least, q_m).astype(q_m.dtype)}
 

@@ -1,8 +1,8 @@
-"""LSQ and LSQ+, whose width is fixed and whose step is learned.
+"""LSQ and LSQ+, whose bits are fixed and whose step is learned.
 
 A quantizer's scalars are a dict of float32 arrays: the step, and perhaps "offset". The step's key
-names the codes, as in "step_int4" or "step_uint2". So no optimizer can change the width, and
-whatever holds the parameters can read it. `learned_root` says how the leaf holds the step.
+names the codes, as in "step_int4" or "step_uint2". So no optimizer can change the bits, and
+whatever holds the parameters can read them. `learned_root` says how the leaf holds the step.
 """
 
 import dataclasses
@@ -27,14 +27,14 @@ _TRIMS = np.array([0, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9], 
 
 @dataclasses.dataclass(frozen=True)
 class LSQ:
-    """A quantizer of fixed width whose step is trained (Esser et al., arXiv 1902.08153).
+    """A quantizer with fixed bits whose step is trained (Esser et al., arXiv 1902.08153).
 
     Attributes:
-      bits: the width, from 2 to 16.
+      bits: those of a code, from 2 to 16.
       offset: use LSQ+ (Bhalgat et al., arXiv 2004.09576). Inputs learn an offset, which suits GELU
         and SiLU. Weights get none, but take LSQ+'s first step.
       per_channel: learn a step for each output channel. For weights only.
-      edge_bits: another width, usually 8, for the first and last layers: those that no other layer
+      edge_bits: other bits, usually 8, for the first and last layers: those that no other layer
         feeds, and those that feed no other.
     """
 

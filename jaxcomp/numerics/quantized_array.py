@@ -1,10 +1,10 @@
-"""Weights stored as codes at their true width."""
+"""Weights stored as codes, in as few bits as those have."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -57,19 +57,6 @@ class QuantizedArray:
     rows: tuple[int, ...]
     _grid: Grid
 
-    @classmethod
-    def _from_codes(cls, codes: jax.Array, scale: jax.Array, dtype: Any) -> Self:
-        """Packs concrete integers into the fewest bits that hold them. `scale` broadcasts."""
-        grid = Grid(max(int(codes.max()), -1 - int(codes.min()), 0).bit_length() + 1)
-        scale = jax.lax.broadcast_to_rank(scale, codes.ndim)
-        rows = tuple(axis for axis, size in enumerate(scale.shape) if size > 1)
-        if not rows and codes.ndim == 2 and len(codes) * grid.bits % 32 == 0:
-            rows = (1,)  # It costs no padding, and suits the kernels.
-        words = _to_words(as_rows(codes, rows), grid)
-        return cls(
-            words, as_rows(scale, rows), None, None, codes.shape, np.dtype(dtype), rows, grid
-        )
-
     @property
     def grid(self) -> Grid:
         """The values that a code can take."""
@@ -112,3 +99,22 @@ class QuantizedArray:
     def _from_rows(self, matrix: jax.Array) -> jax.Array:
         order = _order(len(self.shape), self.rows)
         return matrix.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+def from_codes(codes: jax.Array, scale: jax.Array, dtype: jax.typing.DTypeLike) -> QuantizedArray:
+    """Packs concrete integers into the fewest bits that hold them. `scale` broadcasts to them."""
+    grid = Grid(max(int(codes.max()), -1 - int(codes.min()), 0).bit_length() + 1)
+    scale = jax.lax.broadcast_to_rank(scale, codes.ndim)
+    rows = tuple(axis for axis, size in enumerate(scale.shape) if size > 1)
+    if not rows and codes.ndim == 2 and len(codes) * grid.bits % 32 == 0:
+        rows = (1,)  # It costs no padding, and suits the kernels.
+    return QuantizedArray(
+        words=_to_words(as_rows(codes, rows), grid),
+        scale=as_rows(scale, rows),
+        zero=None,
+        _inputs=None,
+        shape=codes.shape,
+        dtype=np.dtype(dtype),
+        rows=rows,
+        _grid=grid,
+    )

@@ -6,23 +6,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.pruning.groups import Groups
+from jaxcomp.graph.pruning.groups import Grouping
 from jaxcomp.numerics.counts import whole_number
 
 
 class Blocks:
-    """Groups go in blocks, so that every layer is left with a width that it may have.
+    """Bundles groups into blocks that are pruned whole, so that widths stay multiples of a number.
 
-    With a family's groups sorted by score, a block is a run whose removal leaves a multiple of
-    `multiple` channels. In a scan it takes such a run from every step. A family's last block
-    stays, as do those that would take it past `cap`.
+    Each family's groups are sorted by score, lowest first, and cut into blocks. Ten channels with
+    `multiple=4` give blocks of 2, 4 and 4, so the layer can end with 10, 8 or 4. The last block is
+    never pruned. In a scan, a block holds those places of every step, which keeps steps equal.
+
+    Args:
+      groups: those of the model.
+      multiple: what the channels that a pruned layer keeps must be a multiple of.
+      cap: the largest share of its channels that a layer may lose. Blocks beyond it stay.
 
     Attributes:
-      removable: by group, a choice that prunes as much as is allowed.
-      runs: by family, the groups that one block takes from one layer.
+      removable: [groups + 1] booleans, one choice of groups that prunes as much as is allowed.
+      runs: by family, the groups that a full block takes from one layer.
     """
 
-    def __init__(self, groups: Groups, multiple: int, cap: float) -> None:
+    def __init__(self, groups: Grouping, multiple: int, cap: float) -> None:
         multiple = whole_number("multiple_of", multiple, 1)
         if not 0 <= cap <= 1:
             raise ValueError(f"max_pruned is a share of a layer, from 0 to 1, not {cap}.")
@@ -31,7 +36,7 @@ class Blocks:
         families: list[int] = []
         self.runs: list[int] = []
         sizes = [family.size for family in groups.families]
-        layout = zip([*sizes, 1], [*groups._depths, 1], [*groups._channels, 1], strict=True)
+        layout = zip([*sizes, 1], [*groups.depths, 1], [*groups.channels, 1], strict=True)
         for family, (size, depth, channels) in enumerate(layout):
             width, run = size // depth, multiple // math.gcd(multiple, channels)
             self.runs.append(run)

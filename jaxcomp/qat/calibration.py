@@ -36,15 +36,15 @@ def for_weights(
                 raise ValueError(f"{name} is reshaped before use, so it has no axis of channels.")
             apart = apart | channels
         axes = tuple(set(range(weight.ndim)) - apart) if apart else None
-        peak = _peak(weight, axis=axes, keepdims=axes is not None)
+        absmax = _absmax(weight, axis=axes, keepdims=axes is not None)
         if isinstance(quantizer, LSQ):
-            return peak, learned_step.for_weight(_at(quantizer, name in edges), weight, axes)
-        return peak, learned_bits.initial_scalars(quantizer, peak)
+            return absmax, learned_step.for_weight(_at(quantizer, name in edges), weight, axes)
+        return absmax, learned_bits.initial_scalars(quantizer, absmax)
 
     leaves = paths.flatten(params)
     found = jax.jit(lambda weights: list(map(start, layers, weights)))([leaves[n] for n in layers])
-    for name, (peak, _) in zip(layers, found, strict=True):
-        _check(peak, f"The weight {name}")
+    for name, (absmax, _) in zip(layers, found, strict=True):
+        _check(absmax, f"The weight {name}")
     return {name: scalars for name, (_, scalars) in zip(layers, found, strict=True)}
 
 
@@ -57,12 +57,12 @@ def for_inputs(
     edges: Collection[str],
 ) -> ByLayer:
     def start(name: str, seen: list[jax.Array]) -> tuple[jax.Array, dict[str, jax.Array]]:
-        peak = functools.reduce(jnp.maximum, map(_peak, seen))
+        absmax = functools.reduce(jnp.maximum, map(_absmax, seen))
         if isinstance(quantizer, LearnedBits):
-            return peak, learned_bits.initial_scalars(quantizer, peak)
+            return absmax, learned_bits.initial_scalars(quantizer, absmax)
         values = jnp.concatenate([replicated(x).ravel() for x in seen])
         here = _at(quantizer, name in edges)
-        return peak, learned_step.for_input(here, values, layers[name].signed)
+        return absmax, learned_step.for_input(here, values, layers[name].signed)
 
     @jax.jit
     def measure(params: PyTree, arrays: list[Any]) -> list[tuple[jax.Array, dict[str, jax.Array]]]:
@@ -77,9 +77,9 @@ def for_inputs(
         return [start(*each) for each in seen.items()]
 
     found = measure(params, example.arrays())
-    for name, (peak, _) in zip(layers, found, strict=True):
-        _check(peak, f"The input of {name}")
-        if _is_known(peak) and peak == 0:
+    for name, (absmax, _) in zip(layers, found, strict=True):
+        _check(absmax, f"The input of {name}")
+        if _is_known(absmax) and absmax == 0:
             message = f"The input of {name} is all zero on the example, so its range starts at 1."
             warnings.warn(message, stacklevel=3)
     return {name: scalars for name, (_, scalars) in zip(layers, found, strict=True)}
@@ -95,11 +95,11 @@ def _is_known(array: jax.Array) -> bool:
     return not isinstance(array, jax.core.Tracer)
 
 
-def _check(peak: jax.Array, what: str) -> None:
-    if _is_known(peak) and not np.isfinite(hosts.whole(peak)).all():
+def _check(absmax: jax.Array, what: str) -> None:
+    if _is_known(absmax) and not np.isfinite(hosts.whole(absmax)).all():
         raise ValueError(f"{what} holds a NaN or an infinity.")
 
 
-def _peak(x: jax.Array, **options: Any) -> jax.Array:
+def _absmax(x: jax.Array, **options: Any) -> jax.Array:
     # A reduction may skip NaN, so it is turned into an infinity first.
     return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(**options).astype(jnp.float32)

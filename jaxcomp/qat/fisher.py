@@ -13,22 +13,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.pruning.groups import Groups, sum_by_group
+from jaxcomp.graph.pruning.groups import Grouping, sum_by_group
 from jaxcomp.numerics.learned_bits import levels
-from jaxcomp.qat.widths import Slots
+from jaxcomp.qat.slots import Slots
 
 Leaves = Mapping[str, jax.Array]
 
 
-def group_loss(groups: Groups, weights: Leaves, gradients: Leaves) -> jax.Array:
+def group_loss(groups: Grouping, weights: Leaves, gradients: Leaves) -> jax.Array:
     """Returns one batch's estimate of the loss from zeroing each group."""
-    products = {n: weights[n].astype(jnp.float32) * gradients[n] for n in groups._zeroed}
+    products = {n: weights[n].astype(jnp.float32) * gradients[n] for n in groups.zeroed}
     return jnp.square(sum_by_group(groups, products))
 
 
-def group_scores(groups: Groups, loss: jax.Array, weights: Leaves, saved: Any) -> jax.Array:
+def group_scores(groups: Grouping, loss: jax.Array, weights: Leaves, saved: Any) -> jax.Array:
     """Returns each group's share of the loss for what it saves. Magnitude breaks ties."""
-    squares = {name: jnp.square(weights[name].astype(jnp.float32)) for name in groups._zeroed}
+    squares = {name: jnp.square(weights[name].astype(jnp.float32)) for name in groups.zeroed}
     magnitude = sum_by_group(groups, squares)
     return (loss / _total(loss) + 1e-6 * magnitude / _total(magnitude)) / jnp.maximum(saved, 1e-30)
 
@@ -59,10 +59,10 @@ def rounding_loss(slots: Slots, bits: jax.Array, bits_gradient: jax.Array) -> ja
 def allocate_bits(
     slots: Slots, loss: jax.Array, macs: jax.Array, mean_bits: float | None, done: jax.Array
 ) -> jax.Array:
-    """Returns whole widths that keep the estimated loss low under a MAC-weighted mean.
+    """Returns whole bits that keep the estimated loss low under a MAC-weighted mean.
 
-    The mean falls from the highest widths to `mean_bits` as `done` goes from 0 to 1. From the
-    lowest widths, bits are bought one at a time, those that save most loss per MAC first.
+    The mean falls from the slots' highest bits to `mean_bits` as `done` goes from 0 to 1. From the
+    lowest, bits are bought one at a time, those that save most loss per MAC first.
     """
     price = macs[slots.layer] / macs[slots.layer].sum()
     span = slots.high - slots.low

@@ -1,16 +1,19 @@
 """Measures what `shrink` and `pack` would leave of a model, as `summary` would count it."""
 
 import math
+from collections.abc import Collection
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxcomp.graph.compressed import Quantizers, in_role
-from jaxcomp.graph.pruning.groups import Groups, full_widths
+from jaxcomp.graph.pruning.groups import Grouping, full_widths
 from jaxcomp.numerics import learned
-from jaxcomp.qat.widths import Slots
+from jaxcomp.numerics.counts import row_bytes
+from jaxcomp.qat.slots import Slots
 
 Unit = Literal["macs", "bops", "bytes"]
 
@@ -19,9 +22,9 @@ class Meter:
     """Gives a cost as a share of the float model's, from families' widths and slots' bits."""
 
     def __init__(
-        self, unit: Unit, groups: Groups, quantizers: Quantizers, slots: Slots | None
+        self, unit: Unit, groups: Grouping, quantizers: Quantizers, slots: Slots | None
     ) -> None:
-        self._unit, self._costs, self._quantizers = unit, groups._costs, quantizers
+        self._unit, self._costs, self._quantizers = unit, groups.costs, quantizers
         self._full = full_widths(groups)
         self._position = {name: i for i, name in enumerate(self._costs.layers)}
         # By layer, the bits of its weight and of its input.
@@ -29,27 +32,27 @@ class Meter:
         self._fixed = self._float.copy()
         for name, roles in quantizers.items():
             for role, scalars in roles.items():
-                if not learned.learns_width(scalars):
-                    self._fixed[self._position[name], "wx".index(role)] = learned.width(
+                if not learned.learns_bits(scalars):
+                    self._fixed[self._position[name], "wx".index(role)] = learned.bits_of(
                         scalars, True
                     )
         self._slots = slots and (slots.layer, np.array([r == "x" for _, r in slots.keys], int))
 
     def __call__(self, widths: jax.Array, bits: Any = None) -> jax.Array:
         if self._unit == "macs":
-            return self._share(widths, 1, 1, self._costs.fixed_macs)
+            return self._share(widths, 1, 1)
         table = jnp.asarray(self._fixed)
         if self._slots:
             table = table.at[self._slots].set(bits)
         if self._unit == "bops":
-            return self._share(widths, table.prod(1), self._float.prod(1), self._costs.fixed_bops)
+            return self._share(widths, table.prod(1), self._float.prod(1))
         return self._bytes(widths, table[:, 0]) / self._float_bytes(self._full, set())
 
-    def _share(self, widths: jax.Array, price: Any, float_price: Any, fixed: float) -> jax.Array:
-        whole = (self._costs.macs(self._full) * float_price).sum() + fixed
-        return ((self._costs.macs(widths) * price).sum() + fixed) / whole
+    def _share(self, widths: jax.Array, price: ArrayLike, float_price: ArrayLike) -> jax.Array:
+        whole = (self._costs.macs(self._full) * float_price).sum()
+        return (self._costs.macs(widths) * price).sum() / whole
 
-    def _float_bytes(self, widths: jax.Array, packed: Any) -> jax.Array:
+    def _float_bytes(self, widths: jax.Array, packed: Collection[str]) -> jax.Array:
         leaves = [leaf for name, leaf in self._costs.leaves.items() if name not in packed]
         sizes = self._costs.products(widths, [leaf.axes for leaf in leaves])
         return (sizes * np.array([leaf.itemsize for leaf in leaves], np.float32)).sum()
@@ -65,8 +68,12 @@ class Meter:
             rows.append([axis for i, axis in enumerate(axes) if i in apart])
             lengths.append([axis for i, axis in enumerate(axes) if i not in apart])
         layers = np.array([self._position[name] for name in packed], int)
-        words = self._costs.products(widths, lengths) * bits[layers] / 32
-        words += jax.lax.stop_gradient(jnp.ceil(words) - words)
+        codes = row_bytes(self._costs.products(widths, lengths), bits[layers], _ceil)
         for_inputs = sum(len(roles.get("x", ())) for roles in self._quantizers.values())
-        weights = (self._costs.products(widths, rows) * (words + 1)).sum()
-        return 4 * (weights + for_inputs) + self._float_bytes(widths, packed)
+        weights = (self._costs.products(widths, rows) * (codes + 4)).sum()
+        return weights + 4 * for_inputs + self._float_bytes(widths, packed)
+
+
+def _ceil(x: jax.Array) -> jax.Array:
+    """Rounds up, with the gradient of `x` itself."""
+    return x + jax.lax.stop_gradient(jnp.ceil(x) - x)

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph.compressed import Quantizers
-from jaxcomp.graph.pruning.groups import Groups, family_numbers, spread, sum_by_group
+from jaxcomp.graph.pruning.groups import Grouping, family_numbers, spread, sum_by_group
 from jaxcomp.numerics import learned, learned_bits
-from jaxcomp.qat.widths import Slots
+from jaxcomp.qat.slots import Slots
 from pallas_kernels.fake_quant import reference
 
 ETA, XI, EPSILON, BACK_OFF = 0.999, 0.9, 1e-8, 0.8
@@ -22,16 +22,16 @@ ETA, XI, EPSILON, BACK_OFF = 0.999, 0.9, 1e-8, 0.8
 Leaves = Mapping[str, jax.Array]
 
 
-def _inner(groups: Groups, first: Leaves, second: Leaves) -> jax.Array:
-    products = {name: first[name].astype(jnp.float32) * second[name] for name in groups._zeroed}
+def _inner(groups: Grouping, first: Leaves, second: Leaves) -> jax.Array:
+    products = {name: first[name].astype(jnp.float32) * second[name] for name in groups.zeroed}
     return sum_by_group(groups, products)
 
 
-def _sizes(groups: Groups, weights: Leaves) -> jax.Array:
-    return sum_by_group(groups, {name: jnp.ones_like(weights[name]) for name in groups._zeroed})
+def _sizes(groups: Grouping, weights: Leaves) -> jax.Array:
+    return sum_by_group(groups, {name: jnp.ones_like(weights[name]) for name in groups.zeroed})
 
 
-def group_scores(groups: Groups, weights: Leaves, updates: Leaves) -> jax.Array:
+def group_scores(groups: Grouping, weights: Leaves, updates: Leaves) -> jax.Array:
     """Returns the mean of five criteria, each normalised over all groups."""
     magnitude = jnp.sqrt(_inner(groups, weights, weights))
     slope = -_inner(groups, weights, updates)
@@ -51,7 +51,7 @@ class JointStep(NamedTuple):
 
 
 def joint_step(
-    groups: Groups,
+    groups: Grouping,
     slots: Slots,
     quantizers: Quantizers,
     bits: jax.Array,
@@ -75,7 +75,7 @@ def joint_step(
         return jax.ops.segment_sum(jnp.where(fading, per_group, 0), family, int(family[-1]) + 1)
 
     entries = total(_sizes(groups, weights))
-    mass = total(sum_by_group(groups, {name: jnp.abs(clipped[name]) for name in groups._zeroed}))
+    mass = total(sum_by_group(groups, {name: jnp.abs(clipped[name]) for name in groups.zeroed}))
     descent = total(_inner(groups, updates, updates))
     along_clipped = -total(_inner(groups, clipped, updates))
     along_residual = -total(_inner(groups, residual, updates))
@@ -99,11 +99,11 @@ def joint_step(
 
 
 def forget(
-    groups: Groups, quantizers: Quantizers, weights: Leaves, updates: Leaves, rate: jax.Array
+    groups: Grouping, quantizers: Quantizers, weights: Leaves, updates: Leaves, rate: jax.Array
 ) -> dict[str, jax.Array]:
     """Returns the updates less `rate` times the quantized weights."""
     result = dict(updates)
-    for name in groups._zeroed:
+    for name in groups.zeroed:
         value = weights[name]
         if scalars := quantizers.get(name, {}).get("w"):
             value = learned.quantize_weight(value, scalars, "reference")

@@ -36,7 +36,7 @@ def fake_quantize(
     state: Any = None,
     implementation: Implementation | None = None,
 ) -> tuple[Apply, PyTree]:
-    """Rounds the weights of dense and conv layers, and optionally their inputs, in every call.
+    """Rounds the weights of dense, conv and expert layers in every call, and optionally inputs.
 
     Args:
       apply: the model, `apply(params, *inputs, **kwargs)`.
@@ -51,6 +51,11 @@ def fake_quantize(
 
     Returns:
       A function that is called like `apply`, and its parameters: `{"model": params, "quant": ...}`.
+
+    Examples:
+      >>> apply, params = jaxcomp.fake_quantize(apply, params, x, weights=jaxcomp.LSQ(4))
+      >>> sorted(params)
+      ['model', 'quant']
     """
     for name, quantizer in (("weights", weights), ("activations", activations)):
         if not isinstance(quantizer, LearnedBits | LSQ | None):
@@ -104,7 +109,7 @@ def _float_input_reason(layer: Layer) -> str | None:
             return "its weight is quantized, but its input is inside a custom derivative"
         if use.loops:
             return "its weight is quantized, but its input is inside a scan"
-        if not jnp.issubdtype(use.node.inputs[1 - use.weight].dtype, jnp.floating):
+        if not jnp.issubdtype(use.data[0].dtype, jnp.floating):
             return "its weight is quantized, but its input is not floating-point"
     return None
 
@@ -121,6 +126,10 @@ def pack(apply: Apply, params: PyTree) -> tuple[Apply, PyTree]:
 
     Returns:
       The model and its packed parameters.
+
+    Examples:
+      >>> apply, params = jaxcomp.pack(apply, params)
+      >>> y = jax.jit(apply)(params, x)
     """
     model = as_compressed("pack", apply, params)
     if not model.quantized:

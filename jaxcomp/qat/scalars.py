@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxcomp.graph.compressed import Quantizers
-from jaxcomp.numerics import learned, learned_root, learned_width
+from jaxcomp.numerics import bits_leaf, learned, learned_root
 from jaxcomp.numerics.learned_step import Codes
 
 _RATE = 1e-2
@@ -28,7 +28,7 @@ def default_optimizer(steps: int) -> optax.GradientTransformation:
         for layer, roles in logs.items():
             if own := roles.get("x"):
                 key, top = "range", 1
-                if not learned.learns_width(own):
+                if not learned.learns_bits(own):
                     key, top = Codes.of(own).key, Codes.of(own).ends[1]
                 way, slope, mean = (t[layer]["x"][key] for t in (directions, pulls, state.mu))
                 haste = jnp.clip(jnp.exp(-own[key]) / top, 1, _MOST_HASTE)
@@ -42,29 +42,29 @@ def default_optimizer(steps: int) -> optax.GradientTransformation:
     )
 
 
-def _by_form(for_width: Any, for_step: Any, *trees: Quantizers) -> Quantizers:
+def _by_form(for_bits: Any, for_step: Any, *trees: Quantizers) -> Quantizers:
     def one(path: Any, *leaves: jax.Array) -> jax.Array:
         if path[-1].key == "bits":
-            return for_width(*leaves)
+            return for_bits(*leaves)
         return for_step(*leaves) if path[-1].key.startswith("step") else leaves[-1]
 
     return jax.tree.map_with_path(one, *trees)
 
 
 def values(stored: Quantizers) -> Quantizers:
-    """Returns the widths, steps and other scalars that the parameters' leaves hold."""
-    return _by_form(learned_width.read, learned_root.read, stored)
+    """Returns the bits, steps and other scalars that the parameters' leaves hold."""
+    return _by_form(bits_leaf.read, learned_root.read, stored)
 
 
 def slopes(stored: Quantizers, gradients: Quantizers) -> Quantizers:
     """Returns the gradients for `values(stored)`, given those for the leaves."""
-    return _by_form(learned_width.slope, learned_root.slope, stored, gradients)
+    return _by_form(bits_leaf.slope, learned_root.slope, stored, gradients)
 
 
 def updates(stored: Quantizers, new: Quantizers, midway: jax.Array) -> Quantizers:
     """Returns what to add to the leaves, so that they hold `new` and whether pruning is midway."""
     leaves = _by_form(
-        lambda _, bits: learned_width.leaf_for(bits, midway),
+        lambda _, bits: bits_leaf.leaf_for(bits, midway),
         lambda leaf, step: learned_root.leaf_for(step, like=leaf),
         stored,
         new,

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxcomp.graph import hosts
 from jaxcomp.graph.compressed import Quantizers
-from jaxcomp.graph.pruning.groups import Groups, family_numbers, full_widths, widths_without
+from jaxcomp.graph.pruning.groups import Grouping, family_numbers, full_widths, widths_without
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.meter import Meter
-from jaxcomp.qat.widths import Slots
+from jaxcomp.qat.slots import Slots
 
 _SLACK = 0.98  # A run that ends under this share of its budget has given up too much.
 _ROUNDING = 1e-6  # Costs are summed in float32.
@@ -26,7 +26,7 @@ class Selector:
     """
 
     def __init__(
-        self, groups: Groups, periods: int, budgets: Mapping[str, float | None], blocks: Blocks
+        self, groups: Grouping, periods: int, budgets: Mapping[str, float | None], blocks: Blocks
     ) -> None:
         given = {unit: share for unit, share in budgets.items() if share is not None}
         if len(given) > 1:
@@ -47,7 +47,7 @@ class Selector:
         return self.unit in ("bops", "bytes")
 
     def check(self, quantizers: Quantizers, slots: Slots | None) -> None:
-        """Refuses a share of MACs, BOPs or bytes that no choice of groups and widths meets."""
+        """Refuses a share of MACs, BOPs or bytes that no choice of groups and bits meets."""
 
         def ends(removable: jax.Array) -> tuple[jax.Array, jax.Array]:
             meter = Meter(self.unit, self._groups, quantizers, slots)
@@ -78,7 +78,7 @@ class Selector:
     def excess(
         self, gone: np.ndarray, quantizers: Quantizers, slots: Slots | None, bits: Any
     ) -> str | None:
-        """Says how a choice of groups and widths is over the budget, if it is."""
+        """Says how a choice of groups and bits is over the budget, if it is."""
         asked = f"{self.unit}={self._share}"
         if self.unit == "sparsity":
             short = gone.sum() < self._count
@@ -95,7 +95,7 @@ class Selector:
         """Whether the budget has no room for one more block of some family, or for one more bit."""
         runs = np.array(self._blocks.runs)
         if self.unit == "sparsity":
-            return gone.sum() - (runs * [*self._groups._depths, 1]).max() < self._count
+            return gone.sum() - (runs * [*self._groups.depths, 1]).max() < self._count
         if slots and self.counts_bits:
             bits = bits + 1
         sizes = self._sizes(gone, np.diag(runs), quantizers, slots, bits)
@@ -121,7 +121,7 @@ class Selector:
             return 1.0, None
         meter = Meter(self.unit, self._groups, quantizers, slots)
         by_width, by_bit = jax.grad(meter, (0, 1))(widths_without(self._groups, pruned), bits)
-        by_group = by_width / np.array([*self._groups._depths, 1])
+        by_group = by_width / np.array([*self._groups.depths, 1])
         return by_group[family_numbers(self._groups)], by_bit
 
     def choose(
@@ -133,9 +133,9 @@ class Selector:
         slots: Slots | None,
         bit_score: jax.Array | None = None,
     ) -> tuple[jax.Array, Any]:
-        """Returns the groups to fade in this period, and the slots' widths.
+        """Returns the groups to fade in this period, and the slots' bits.
 
-        `bit_score` goes with `slots.cuts()`. Without it, widths stay at their highest.
+        `bit_score` goes with `slots.cuts()`. Without it, bits stay at their highest.
         """
         block, price = self._blocks.price(score, pruned)
         if slots and bit_score is not None:

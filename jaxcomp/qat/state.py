@@ -17,8 +17,8 @@ class Progress(NamedTuple):
       stage: 0 for warm-up, 1 for projection, 2 for pruning and 3 for cool-down.
       sparsity: the share of groups that are zero.
       macs: the share of MACs that `shrink` would leave.
-      weight_bits: by layer, the width of its weight.
-      activation_bits: by layer, the width of its input.
+      weight_bits: by layer, the bits of its weight.
+      activation_bits: by layer, the bits of its input.
     """
 
     stage: jax.Array
@@ -36,8 +36,8 @@ class Progress(NamedTuple):
         parts = [self.stage_name, f"{float(self.sparsity):.0%} pruned"]
         parts.append(f"{float(self.macs):.0%} of MACs left")
         for name, bits in (("weights", self.weight_bits), ("inputs", self.activation_bits)):
-            if widths := sorted(map(int, bits.values())):
-                ends = dict.fromkeys((str(widths[0]), str(widths[-1])))
+            if used := sorted(map(int, bits.values())):
+                ends = dict.fromkeys((str(used[0]), str(used[-1])))
                 parts.append(f"{name} {'-'.join(ends)} bits")
         return ", ".join(parts)
 
@@ -59,16 +59,20 @@ class GetaState(NamedTuple):
     def _choice(self) -> Choice:
         log = jax.tree.map(hosts.whole, progress(self))
         pruned, count = map(hosts.whole, jax.tree.leaves((self.pruned, self.count)))
-        widths = jax.tree.map(int, {"w": log.weight_bits, "x": log.activation_bits})
-        return Choice(pruned, widths, int(count), log.stage_name == STAGES[-1])
+        bits = jax.tree.map(int, {"w": log.weight_bits, "x": log.activation_bits})
+        return Choice(pruned, bits, int(count), log.stage_name == STAGES[-1])
 
 
 def progress(opt_state: Any) -> Progress:
-    """Reads the stage, sparsity and bit widths from an optimizer state.
+    """Reads the stage, sparsity and bits from an optimizer state.
 
     Args:
       opt_state: any tree that holds the state of one `geta` or `prune`, such as a chain's state, a
         `TrainState` or an `nnx.Optimizer`.
+
+    Examples:
+      >>> jaxcomp.progress(tx.init(params)).stage_name
+      'warm-up'
     """
 
     def is_progress(node: Any) -> bool:

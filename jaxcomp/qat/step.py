@@ -13,21 +13,21 @@ from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import Quantizers, has_quantizers, in_role, read_quantizers
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.pruning.groups import (
-    Groups,
+    Grouping,
     check_leaves,
     check_offsets,
     full_widths,
     spread,
     widths_without,
 )
-from jaxcomp.numerics import learned, learned_bits, learned_width
+from jaxcomp.numerics import bits_leaf, learned, learned_bits
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
 from jaxcomp.qat import fisher, published, scalars, support
 from jaxcomp.qat.budget import Budget
 from jaxcomp.qat.meter import Meter
 from jaxcomp.qat.schedule import Moment, Schedule
+from jaxcomp.qat.slots import Slots
 from jaxcomp.qat.state import GetaState, Progress
-from jaxcomp.qat.widths import Slots
 
 STATE_VERSION = 1
 Leaves = Mapping[str, jax.Array]
@@ -35,11 +35,11 @@ Leaves = Mapping[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Engine:
-    """The settings of a run. If its budget has no `ranges`, widths stay as they are."""
+    """The settings of a run. If its budget has no `ranges`, bits stay as they are."""
 
     inner: optax.GradientTransformationExtraArgs
     quantizer_optimizer: optax.GradientTransformationExtraArgs
-    groups: Groups
+    groups: Grouping
     schedule: Schedule
     budget: Budget
     published: bool
@@ -69,10 +69,10 @@ class Engine:
         return state
 
     def _held(self, slots: Slots | None, quantizers: Quantizers) -> Slots | None:
-        """Returns the slots with the widths that they may end with. `prune` holds them still."""
+        """Returns the slots with the bits that they may end with. `prune` holds them still."""
         if self.budget.ranges or not slots:
             return slots
-        bits: Any = learned_bits.width(learned_width.read(slots.bits(quantizers)), slots.signed)
+        bits: Any = learned_bits.whole_bits(bits_leaf.read(slots.bits(quantizers)), slots.signed)
         bits = bits.astype(jnp.float32)
         return slots._replace(low=bits, high=bits)
 
@@ -108,9 +108,7 @@ class Engine:
         weights, slots = paths.flatten(weight_tree), self.budget.slots(quantizers)
         now = self.schedule.at(state.count)
 
-        still = {
-            name: jnp.zeros_like(weights[name]) for name in self.groups._state & weights.keys()
-        }
+        still = {name: jnp.zeros_like(weights[name]) for name in self.groups.state & weights.keys()}
         gradient_tree = paths.replace(gradient_tree, still)
         with support.explained("inner"):
             update_tree, inner_state = self.inner.update(
@@ -157,7 +155,7 @@ class Engine:
         return paths.replace(gradients, named), state
 
     def _is_nested(self, params: PyTree) -> bool:
-        return has_quantizers(params) or self.groups._nested
+        return has_quantizers(params) or self.groups.nested
 
     def _split(self, params: PyTree) -> tuple[PyTree, Quantizers]:
         weights = params["model"] if self._is_nested(params) else params
@@ -165,7 +163,7 @@ class Engine:
         leaves = paths.flatten(weights)
         if paths.packed(weights):
             raise ValueError("A packed model cannot be trained. Train first, and then pack.")
-        check_leaves(self.groups, leaves, self.groups._zeroed)
+        check_leaves(self.groups, leaves, self.groups.zeroed)
         check_offsets(self.groups, quantizers)
         if self.budget.ranges and not quantizers:
             raise ValueError(
@@ -189,7 +187,7 @@ class Engine:
         updates: Leaves,
         quantizers: Quantizers,
     ) -> tuple[GetaState, Any]:
-        """Chooses the groups to fade, and the default rule's widths, if a period opens now."""
+        """Chooses the groups to fade, and the default rule's bits, if a period opens now."""
         groups, selector, loss = self.groups, self.budget.selector, state.group_loss
         slots = self._held(self.budget.slots(quantizers), quantizers)
         bits: Any = slots.bits(quantizers) if slots else None
@@ -217,7 +215,7 @@ class Engine:
                 score, state.pruned, now.period, quantizers, slots, bit_score
             )
             if slots and allocates and not selector.counts_bits:
-                macs = groups._costs.macs(widths_without(groups, state.pruned | fading))
+                macs = groups.costs.macs(widths_without(groups, state.pruned | fading))
                 done = (now.period + 1) / self.schedule.periods
                 chosen = fisher.allocate_bits(slots, rounding, macs, self.budget.mean_bits, done)
             return fading, chosen if allocates else bits
@@ -236,7 +234,7 @@ class Engine:
         updates: Leaves,
         keep: jax.Array,
     ) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
-        """The published rule's widths, updates and fade: projected descent and the joint step."""
+        """The published rule's bits, updates and fade: projected descent and the joint step."""
         bits, before = jnp.clip(slots.bits(new), MIN_BITS, MAX_BITS), slots.bits(old)
         ceiling = slots.ceiling(state.start_bits, now.projected)
         bits = jnp.where(now.stage > 0, jnp.clip(bits, slots.low, ceiling), bits)
@@ -260,7 +258,7 @@ class Engine:
     def _fade(self, weights: Leaves, updates: Leaves, keep: jax.Array) -> dict[str, jax.Array]:
         """Returns updates that scale each group's new value by `keep`. Zero gives exactly zero."""
         faded = {}
-        for name in self.groups._zeroed:
+        for name in self.groups.zeroed:
             x, update = weights[name], updates[name]
             factor: Any = math.prod(spread(self.groups, name, x, keep))
             target = jnp.where(factor == 0, 0, (x.astype(jnp.float32) + update) * factor)
@@ -271,21 +269,21 @@ class Engine:
     def _progress(
         self, stage: Any, pruned: jax.Array, quantizers: Quantizers, left: jax.Array
     ) -> Progress:
-        widths: dict[str, dict[str, jax.Array]] = {"w": {}, "x": {}}
+        by_role: dict[str, dict[str, jax.Array]] = {"w": {}, "x": {}}
         for layer, roles in quantizers.items():
             for role, own in roles.items():
-                if not learned.learns_width(own):
-                    widths[role][layer] = jnp.int32(learned.width(own, True))
+                if not learned.learns_bits(own):
+                    by_role[role][layer] = jnp.int32(learned.bits_of(own, True))
         if slots := self.budget.slots(quantizers):
-            whole = learned_bits.width(slots.bits(quantizers), slots.signed)
+            whole = learned_bits.whole_bits(slots.bits(quantizers), slots.signed)
             for (layer, role), bits in zip(slots.keys, whole, strict=True):
-                widths[role][layer] = bits
+                by_role[role][layer] = bits
         return Progress(
             jnp.asarray(stage, jnp.int32),
             pruned.sum(dtype=jnp.float32) / max(len(self.groups), 1),
             Meter("macs", self.groups, {}, None)(left),
-            widths["w"],
-            widths["x"],
+            by_role["w"],
+            by_role["x"],
         )
 
 

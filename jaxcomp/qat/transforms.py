@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 import optax
 
-from jaxcomp.graph.pruning.groups import Groups
+from jaxcomp.graph.pruning.groups import Groups, grouping_of
 from jaxcomp.qat import scalars
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.budget import Budget
 from jaxcomp.qat.schedule import Schedule
 from jaxcomp.qat.selection import Selector
+from jaxcomp.qat.slots import bit_range
 from jaxcomp.qat.step import Engine
-from jaxcomp.qat.widths import bit_range
 
 Rule = Literal["fisher", "published"]
 
@@ -39,9 +39,9 @@ def geta(
     pruning_periods: int | None = None,
     quantizer_optimizer: optax.GradientTransformation | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Prunes and chooses bit widths while `inner` trains (Qu et al., arXiv 2502.16638).
+    """Prunes and chooses bits while `inner` trains (Qu et al., arXiv 2502.16638).
 
-    A run warms up, lowers the limit on widths, prunes in periods, and then cools down with the
+    A run warms up, lowers the limit on bits, prunes in periods, and then cools down with the
     structure fixed. The transform goes last in a chain; `MultiSteps` and `apply_if_finite` may wrap
     it. All arguments are static, so put `inject_hyperparams` around `inner`.
 
@@ -57,23 +57,29 @@ def geta(
       multiple_of: pruned layers keep a multiple of this many channels. Groups then go in blocks,
         until the target is met or passed.
       max_pruned: the largest share of its channels that any layer may lose.
-      bits: the lowest and highest width that a weight may end with, or one width for all.
+      bits: the fewest and most bits that a weight may end with, or one number for all.
       activation_bits: the same for layers' inputs. The default is `bits`.
-      mean_bits: the most that the final widths may average, weighted by their layers' MACs. The
+      mean_bits: the most that the final bits may average, weighted by their layers' MACs. The
         default is the middle of the range. For the "fisher" rule, under `sparsity` or `macs`.
       rule: "fisher" ranks channels and bits by the loss that they are estimated to save.
         "published" is the paper's saliency and joint step.
       warmup_steps: by default a tenth of `steps`.
       projection_steps: by default a tenth of `steps`.
-      projection_periods: the number of cuts to the limit on widths, by default 4.
+      projection_periods: the number of cuts to the limit on bits, by default 4.
       pruning_steps: by default three tenths of `steps`.
       pruning_periods: the number of rounds of pruning, by default 10.
-      quantizer_optimizer: trains widths, and the logarithms of ranges and exponents. The default is
+      quantizer_optimizer: trains bits, and the logarithms of ranges and exponents. The default is
         Adam, at a rate that falls from 0.01 to 0 over `steps`. Under it, an input's range that is
         far too small grows faster.
 
     Returns:
       A transform for the params that `fake_quantize` returned. `update` needs `params`.
+
+    Examples:
+      >>> apply, params = jaxcomp.fake_quantize(apply, params, x)
+      >>> groups = jaxcomp.find_groups(apply, params, x)
+      >>> tx = jaxcomp.geta(optax.adam(1e-3), groups, steps=1000, bops=0.05, bits=(2, 8))
+      >>> opt_state = tx.init(params)
     """
     schedule = Schedule.create(
         steps, warmup_steps, projection_steps, projection_periods, pruning_steps, pruning_periods
@@ -91,8 +97,18 @@ def geta(
     if len(given) > 1:
         raise ValueError(f"Give one budget for the widths, not {' and '.join(given)}.")
     shares = {"sparsity": sparsity, "macs": macs, "bops": bops, "bytes": bytes}
-    budget = shares, multiple_of, max_pruned
-    tx = _transform(inner, groups, schedule, budget, rule, quantizer_optimizer, ranges, mean_bits)
+    tx = _transform(
+        inner,
+        groups,
+        schedule,
+        shares=shares,
+        multiple_of=multiple_of,
+        max_pruned=max_pruned,
+        rule=rule,
+        quantizer_optimizer=quantizer_optimizer,
+        ranges=ranges,
+        mean_bits=mean_bits,
+    )
 
     def init(params: optax.Params) -> optax.OptState:
         state: Any = tx.init(params)
@@ -126,44 +142,61 @@ def prune(
 ) -> optax.GradientTransformationExtraArgs:
     """Prunes while `inner` trains. The arguments mean what they do for `geta`.
 
-    There is no projection stage. If the model has quantizers, they keep their widths and train
+    There is no projection stage. If the model has quantizers, they keep their bits and train
     their ranges.
+
+    Examples:
+      >>> groups = jaxcomp.find_groups(apply, params, x)
+      >>> tx = jaxcomp.prune(optax.adam(1e-3), groups, steps=1000, macs=0.5)
+      >>> opt_state = tx.init(params)
     """
     schedule = Schedule.create(steps, warmup_steps, 0, None, pruning_steps, pruning_periods)
     shares = {"sparsity": sparsity, "macs": macs, "bops": bops, "bytes": bytes}
-    budget = shares, multiple_of, max_pruned
-    return _transform(inner, groups, schedule, budget, rule, quantizer_optimizer, None, None)
+    return _transform(
+        inner,
+        groups,
+        schedule,
+        shares=shares,
+        multiple_of=multiple_of,
+        max_pruned=max_pruned,
+        rule=rule,
+        quantizer_optimizer=quantizer_optimizer,
+    )
 
 
 def _transform(
     inner: optax.GradientTransformation,
     groups: Groups,
     schedule: Schedule,
-    budget: tuple[dict[str, float | None], int, float],
+    *,
+    shares: dict[str, float | None],
+    multiple_of: int,
+    max_pruned: float,
     rule: Rule,
     quantizer_optimizer: optax.GradientTransformation | None,
-    ranges: dict[str, tuple[int, int]] | None,
-    mean_bits: float | None,
+    ranges: dict[str, tuple[int, int]] | None = None,
+    mean_bits: float | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     if not hasattr(inner, "update"):
         raise TypeError(f"inner must be an optimizer, such as optax.adam(1e-3), not {inner!r}.")
-    if not isinstance(groups, Groups):
-        raise TypeError(f"groups must come from find_groups, not be a {type(groups).__name__}.")
-    if not groups._costs.layers:
+    grouping = grouping_of(groups)
+    if not grouping.costs.layers:
         raise ValueError(f"find_groups found no dense or conv layer.\n{groups}")
     if rule not in ("fisher", "published"):
         raise ValueError(f'rule must be "fisher" or "published", not {rule!r}.')
     if quantizer_optimizer is None:
         quantizer_optimizer = scalars.default_optimizer(schedule.steps)
-    selector = Selector(groups, schedule.periods, budget[0], Blocks(groups, *budget[1:]))
+    selector = Selector(
+        grouping, schedule.periods, shares, Blocks(grouping, multiple_of, max_pruned)
+    )
     averages = bool(ranges) and rule == "fisher" and not selector.counts_bits
     engine = Engine(
         inner=optax.with_extra_args_support(inner),
         quantizer_optimizer=optax.with_extra_args_support(quantizer_optimizer),
-        groups=groups,
+        groups=grouping,
         schedule=schedule,
-        budget=Budget(groups, selector, int(schedule.pruning[-1]), ranges, mean_bits, averages),
+        budget=Budget(grouping, selector, int(schedule.pruning[-1]), ranges, mean_bits, averages),
         published=rule == "published",
     )
-    groups._budgets.append(engine.budget)
+    grouping.budgets.append(engine.budget)
     return optax.GradientTransformationExtraArgs(engine.init, engine.update)

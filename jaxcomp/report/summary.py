@@ -10,12 +10,15 @@ import jax
 from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import as_compressed
 from jaxcomp.graph.inputs import Inputs
+from jaxcomp.graph.pruning.costs import LayerCost
 from jaxcomp.graph.pruning.find_groups import build_groups
-from jaxcomp.graph.pruning.work import of_layers, of_others
+from jaxcomp.graph.pruning.groups import grouping_of
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.report import render
+
+_HEADINGS = ("layer", "width", "w bits", "x bits", "MACs", "BOPs", "bytes")
 
 
 class LayerSummary(NamedTuple):
@@ -61,10 +64,10 @@ class Summary:
     group_sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return render.text(self)
+        return render.text(_page(self))
 
     def _repr_html_(self) -> str:
-        return render.html(self)
+        return render.html(_page(self))
 
 
 def summary(
@@ -84,43 +87,57 @@ def summary(
       *inputs: an input. MACs and BOPs are for all of it, so pass a batch of one for one example's.
       kwargs: keyword arguments for `apply`.
       state: a mask that marks running state, if no earlier verb was told.
+
+    Examples:
+      >>> costs = jaxcomp.summary(apply, params, x[:1])
+      >>> share_left = costs.bops / costs.original_bops
     """
     model = as_compressed("summary", apply, params, state)
     example = Inputs.example("summary", inputs, kwargs)
     weights, quantizers = model.split(params)
     analysis, leaves = model.analyse(weights, example), paths.flatten(weights)
 
-    def bits(name: str, role: str, value: Any) -> int:
+    groups = build_groups(analysis, model.state, example, quantizers)
+    costs = grouping_of(groups).costs
+
+    def bits(name: str, role: str) -> int:
         if isinstance(leaf := leaves[name], QuantizedArray):
             if role == "w":
                 return leaf.bits
             if leaf.input_rounding and leaf.input_rounding.grid:
                 return leaf.input_rounding.grid.bits
         if scalars := quantizers.get(name, {}).get(role):
-            signed = role == "w" or name not in model.unsigned
-            return learned.width(scalars, signed)
-        return 8 * value.dtype.itemsize
+            return learned.bits_of(scalars, signed=role == "w" or name not in model.unsigned)
+        return costs.layers[name].float_bits["wx".index(role)]
 
-    rows, original_macs, original_bops = [], 0, 0
-    for work in (*of_layers(analysis), *of_others(analysis, model.state)):
-        widths = bits(work.name, "w", work.weight), bits(work.name, "x", work.data)
-        bops, size = work.macs * math.prod(widths), _bytes(leaves[work.name])
-        rows.append(LayerSummary(*work[:4], *widths, work.macs, bops, size))
-        original_macs += work.full_macs
-        original_bops += work.float_bops
+    def layer_summary(name: str, cost: LayerCost) -> LayerSummary:
+        macs, weight_bits, input_bits = cost.macs(costs.current), bits(name, "w"), bits(name, "x")
+        return LayerSummary(
+            name=name,
+            kind=analysis.layers[name].kind,
+            width=cost.width(costs.current),
+            original_width=cost.width(costs.original),
+            weight_bits=weight_bits,
+            activation_bits=input_bits,
+            macs=macs,
+            bops=macs * weight_bits * input_bits,
+            bytes=_bytes(leaves[name]),
+        )
 
+    rows = [layer_summary(name, cost) for name, cost in costs.layers.items()]
+    original = [(cost.macs(costs.original), cost.float_bits) for cost in costs.layers.values()]
     left_float = (
         {**model.unquantized, **analysis.not_layers} if model.quantized else model.unquantized
     )
     return Summary(
         layers=tuple(rows),
-        left_whole=build_groups(analysis, model.state, example, quantizers).left_whole,
+        left_whole=groups.left_whole,
         left_float=left_float,
         macs=sum(row.macs for row in rows),
         bops=sum(row.bops for row in rows),
         bytes=_bytes(params),
-        original_macs=original_macs,
-        original_bops=original_bops,
+        original_macs=sum(macs for macs, _ in original),
+        original_bops=sum(macs * math.prod(float_bits) for macs, float_bits in original),
         original_bytes=sum(
             math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in analysis.graph.leaves.values()
         ),
@@ -128,7 +145,7 @@ def summary(
     )
 
 
-def _group_size(leaf: Any) -> int | None:
+def _group_size(leaf: jax.Array | QuantizedArray) -> int | None:
     if not isinstance(leaf, QuantizedArray) or not leaf.rows:
         return None
     own_scales = leaf.scale.shape[:-1] == leaf.words.shape[:-1]
@@ -138,3 +155,43 @@ def _group_size(leaf: Any) -> int | None:
 def _bytes(tree: paths.PyTree) -> int:
     types = map(jax.typeof, jax.tree.leaves(tree))
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in types)
+
+
+def _page(summary: Summary) -> render.Page:
+    layers = [
+        [
+            row.name,
+            f"{row.width}/{row.original_width}",
+            *(
+                f"{n:,}"
+                for n in (row.weight_bits, row.activation_bits, row.macs, row.bops, row.bytes)
+            ),
+            *([str(summary.group_sizes[row.name])] if row.name in summary.group_sizes else []),
+        ]
+        for row in summary.layers
+    ]
+    others = summary.bytes - sum(row.bytes for row in summary.layers)
+    now = (summary.macs, summary.bops, summary.bytes)
+    before = (summary.original_macs, summary.original_bops, summary.original_bytes)
+    shares = (f"{a / b:.2%}" if b else "" for a, b in zip(now, before, strict=True))
+    return render.Page(
+        headings=[*_HEADINGS, *["group"] * bool(summary.group_sizes)],
+        rows=[*layers, ["other arrays", *[""] * 5, f"{others:,}"]],
+        totals=[
+            ["total", "", "", "", *(f"{n:,}" for n in now)],
+            ["of original", "", "", "", *shares],
+        ],
+        notes=_notes(summary),
+    )
+
+
+def _notes(summary: Summary) -> list[str]:
+    notes = []
+    for name in {**summary.left_whole, **summary.left_float}:
+        whole, kept_float = summary.left_whole.get(name), summary.left_float.get(name)
+        if whole == kept_float:
+            notes.append(f"{name} is left whole and unquantized: {whole}.")
+        else:
+            pairs = (("whole", whole), ("unquantized", kept_float))
+            notes += [f"{name} is left {how}: {reason}." for how, reason in pairs if reason]
+    return notes

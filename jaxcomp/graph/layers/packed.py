@@ -3,6 +3,7 @@
 The graph still expands each weight, but under jit what no layer reads is never computed.
 """
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -13,16 +14,21 @@ import numpy as np
 
 from jaxcomp.graph import trace
 from jaxcomp.graph.evaluate import NodeHook, Run
-from jaxcomp.graph.layers.matmul import Product
+from jaxcomp.graph.layers.matmul import Product, take
 from jaxcomp.graph.layers.weights import find_weights
+from jaxcomp.graph.pruning.narrow import Kept
 from jaxcomp.graph.trace import Graph, Loop, Node
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels import sharding
+from pallas_kernels.backend import Implementation
 from pallas_kernels.packed_matmul import packed_matmul
 
 
 def hooks(
-    graph: Graph, packed: Mapping[str, QuantizedArray], implementation: Any
+    graph: Graph,
+    packed: Mapping[str, QuantizedArray],
+    kept: Kept,
+    implementation: Implementation | None,
 ) -> dict[Node, NodeHook]:
     """Returns a hook for each product with a packed weight, or for the scan that holds it."""
     weights = find_weights(graph)
@@ -33,8 +39,11 @@ def hooks(
             if node in weights.loops:
                 found[node] = functools.partial(scan, weights.loops[node], counters)
             elif (product := weights.products.get(node)) and product.view.leaf in packed:
-                array, index = packed[product.view.leaf], product.index(counters)
-                found[node] = functools.partial(_multiply, product, array, index, implementation)
+                array, index = packed[name := product.view.leaf], product.index(counters)
+                # It may have been packed for another use, which this call does not make.
+                if set(product.layout.summed).isdisjoint(array.rows):
+                    piece = dataclasses.replace(product, kept=kept.get(graph.leaves[name], {}))
+                    found[node] = functools.partial(_multiply, piece, array, index, implementation)
         return found
 
     def scan(loop: Loop, counters: dict[Loop, jax.Array], run: Run, operands: list[Any]) -> Any:
@@ -46,8 +55,8 @@ def hooks(
 def _multiply(
     product: Product,
     array: QuantizedArray,
-    index: tuple[Any, ...],
-    implementation: Any,
+    index: tuple[jax.Array | int, ...],
+    implementation: Implementation | None,
     run: Run,
     operands: list[Any],
 ) -> list[Any]:
@@ -58,7 +67,8 @@ def _multiply(
     # The kernel rounds a weight to the dtype of `x` alone, so it cannot stand for a 16-bit weight
     # that the model casts to another.
     recast = x.dtype != weight.dtype or (array.dtype.itemsize < 4 and array.dtype != weight.dtype)
-    if not product.is_plain or product.rows != array.rows or recast:
+    whole_rows = product.rows == array.rows and product.piece_inputs is None
+    if not product.is_plain or not whole_rows or recast:
         if rounding is not None and rounding.smoothing is not None:
             # The expanded weight has its smoothing undone.
             x = product.map_tokens(lambda t: (t * rounding.smoothing).astype(t.dtype), x)
@@ -66,7 +76,8 @@ def _multiply(
 
     def matrix(leaf: jax.Array) -> jax.Array:
         shared = tuple(i if size > 1 else 0 for i, size in zip(index, leaf.shape, strict=False))
-        return leaf[shared].reshape(-1, leaf.shape[-1])
+        rows = leaf[shared].reshape(-1, leaf.shape[-1])
+        return take(rows, product.piece_outputs, 0) if len(rows) == product.shape[1] else rows
 
     summed = product.input_axes(product.summed)
     tokens = jnp.moveaxis(x, summed, range(-len(summed), 0))

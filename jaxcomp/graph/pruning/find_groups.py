@@ -9,10 +9,11 @@ import numpy as np
 from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import Analysis, Quantizers, as_compressed
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.graph.pruning import propagate, work
+from jaxcomp.graph.layers import matmul
+from jaxcomp.graph.pruning import propagate
 from jaxcomp.graph.pruning.costs import Costs, LayerCost, LeafCost
-from jaxcomp.graph.pruning.groups import Family, Groups, with_offsets
-from jaxcomp.graph.trace import Apply, Value
+from jaxcomp.graph.pruning.groups import Family, Grouping, Groups, with_offsets
+from jaxcomp.graph.trace import Apply, Loop, Value
 
 
 def find_groups(
@@ -42,6 +43,10 @@ def find_groups(
 
     Returns:
       The groups, for `geta`, `prune` and `shrink`. Print them to see what was found.
+
+    Examples:
+      >>> groups = jaxcomp.find_groups(apply, params, x)
+      >>> tx = jaxcomp.prune(optax.adam(1e-3), groups, steps=1000, macs=0.5)
     """
     model = as_compressed("find_groups", apply, params, state)
     example = Inputs.example("find_groups", inputs, kwargs)
@@ -94,21 +99,22 @@ def build_groups(
     }
     seen = cut.keys() | produced.keys()
     left_whole |= {name: why for name, why in analysis.not_layers.items() if name not in seen}
-    return Groups(
-        tuple(
-            Family(tuple(producers[kind]), int(size))
-            for kind, size in zip(members, np.diff(numbering.starts), strict=True)
-        ),
-        left_whole,
-        tuple(numbering.depths[:-1].tolist()),
-        numbering.channels(),
-        cut,
-        zeroed,
-        shapes,
-        numbering.costs(state),
-        state,
-        example,
+    families = tuple(
+        Family(tuple(producers[kind]), int(size))
+        for kind, size in zip(members, np.diff(numbering.starts), strict=True)
     )
+    grouping = Grouping(
+        families=families,
+        depths=tuple(numbering.depths[:-1].tolist()),
+        channels=numbering.channels(),
+        cut=cut,
+        zeroed=zeroed,
+        shapes=shapes,
+        costs=numbering.costs(),
+        state=state,
+        example=example,
+    )
+    return Groups(families, left_whole, grouping)
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
@@ -120,7 +126,7 @@ def _produced(analysis: Analysis, name: str) -> np.ndarray:
     """Returns the components of a table's rows and of a layer's output channels."""
     axes = [(analysis.graph.leaves[name], axis) for axis in analysis.tables.get(name, ())]
     for use in analysis.layers[name].uses if name in analysis.layers else ():
-        axes += [(use.node.inputs[use.weight], axis) for axis in use.output_axes]
+        axes += [(use.weight, axis) for axis in use.channel_axes]
     return np.concatenate([np.zeros(0, int), *(analysis.remaining(*axis) for axis in axes)])
 
 
@@ -160,12 +166,14 @@ class _Numbering:
 
         # The steps of a scan choose their own channels if nothing but stacks tells those apart.
         placed = analysis.components.placed
-        loops: list[set[Any]] = [{None} if placed[labels].any() else set() for labels in members]
+        loops: list[set[Loop | None]] = [
+            {None} if placed[labels].any() else set() for labels in members
+        ]
         for name, leaf in analysis.graph.leaves.items():
             for axis in range(len(leaf.shape)):
                 for index in self.families_on(leaf, axis):
                     loops[index].add(stack.loop if (stack := analysis.stacks.get(name)) else None)
-        lengths = [1 if None in each or len(each) > 1 else each.pop().length for each in loops]
+        lengths = [loop.length if len(each) == 1 and (loop := each.pop()) else 1 for each in loops]
         self.depths = np.array([*lengths, 1])
         self.starts = np.cumsum([0, *(self._widths * self.depths)[:-1]])
 
@@ -196,31 +204,32 @@ class _Numbering:
         counts = np.zeros(self._spare + 1, int)
         for layer in self._analysis.layers.values():
             for use in layer.uses:
-                weight = use.node.inputs[use.weight]
-                read = use.summed_axes[:1] if layer.kind == "conv" else use.summed_axes
-                for axes in (use.output_axes, read):
+                weight, read = use.weight, use.summed
+                if use.node.primitive == matmul.CONV:  # Its window holds no channels.
+                    read = use.node.params["dimension_numbers"].rhs_spec[1:2]
+                for axes in (use.channel_axes, read):
                     for axis in axes:
                         others = math.prod(weight.shape[i] for i in axes if i != axis)
                         counts = np.gcd(counts, others * self._per_group(weight, axis))
         return tuple(counts[:-1].clip(1).tolist())
 
-    def costs(self, state: frozenset[str]) -> Costs:
-        rows: dict[tuple[int, ...], int] = {}
+    def costs(self) -> Costs:
+        numbers: dict[tuple[tuple[int, ...], int, int], int] = {}
 
-        def row(value: Value, axis: int) -> int:
-            return rows.setdefault(tuple(self._per_group(value, axis).tolist()), len(rows))
+        def number(value: Value, axis: int) -> int:
+            now = len(self._analysis.remaining(value, axis))
+            key = tuple(self._per_group(value, axis).tolist()), now, value.shape[axis]
+            return numbers.setdefault(key, len(numbers))
 
-        layers = {}
-        for name, layer in self._analysis.layers.items():
-            first = layer.uses[0]
-            weight, data = first.node.inputs[first.weight], first.node.inputs[1 - first.weight]
-            uses = [(use.repeats, [row(*axis) for axis in use.mac_axes]) for use in layer.uses]
-            bits = 8 * weight.dtype.itemsize, 8 * data.dtype.itemsize
-            layers[name] = LayerCost(layer.signed, bits, uses)
+        layers = {name: LayerCost.of(each, number) for name, each in self._analysis.layers.items()}
         leaves = {
-            name: LeafCost([row(leaf, i) for i in range(len(leaf.shape))], leaf.dtype.itemsize)
+            name: LeafCost([number(leaf, i) for i in range(len(leaf.shape))], leaf.dtype.itemsize)
             for name, leaf in self._analysis.graph.leaves.items()
         }
-        others = [*work.of_others(self._analysis, state)]
-        macs, bops = (sum(each.macs for each in others), sum(each.float_bops for each in others))
-        return Costs(np.array(list(rows), np.float32), layers, leaves, float(macs), float(bops))
+        return Costs(
+            lengths=np.array([per_group for per_group, _, _ in numbers], np.float32),
+            current=[now for _, now, _ in numbers],
+            original=[original for _, _, original in numbers],
+            layers=layers,
+            leaves=leaves,
+        )

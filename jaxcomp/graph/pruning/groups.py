@@ -22,6 +22,43 @@ class Family(NamedTuple):
     size: int
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grouping:
+    """Where the groups lie in a model's parameters. Users hold it inside a `Groups`.
+
+    Groups are numbered by family, and then by step of a scan. The number `len(self)` stands for no
+    group, so a vector over groups has one spare entry at its end.
+
+    Attributes:
+      families: the prunable families, in the order they run.
+      depths: by family, the steps of a scan that each have groups of their own, or 1.
+      channels: by family, the channels that one group holds.
+      cut: by leaf and axis, the group of each index, in a shape that broadcasts to the leaf.
+      zeroed: the part of `cut` that produces the channels, and that pruning sets to zero.
+      shapes: of all leaves.
+      costs: MACs and bytes, as functions of the families' widths.
+      state: the leaves that hold running state.
+      example: the abstract inputs that were traced.
+      nested: whether the optimizer finds the model under "model" even without "quant".
+      budgets: those of the runs that were set up on these groups. `shrink` checks against them.
+    """
+
+    families: tuple[Family, ...]
+    depths: tuple[int, ...]
+    channels: tuple[int, ...]
+    cut: Mapping[str, Mapping[int, np.ndarray]]
+    zeroed: Mapping[str, Mapping[int, np.ndarray]]
+    shapes: Mapping[str, tuple[int, ...]]
+    costs: Costs
+    state: frozenset[str]
+    example: Inputs
+    nested: bool = False
+    budgets: list[Budget] = dataclasses.field(default_factory=list)
+
+    def __len__(self) -> int:
+        return sum(family.size for family in self.families)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Groups:
     """What can be pruned together, and why the rest cannot. `len` counts the groups.
@@ -33,53 +70,51 @@ class Groups:
 
     families: tuple[Family, ...]
     left_whole: Mapping[str, str]
-    # By family: the steps of a scan that each have groups of their own, and a group's channels.
-    _depths: tuple[int, ...]
-    _channels: tuple[int, ...]
-    # Groups are numbered by family and then by step. The number len(self) stands for no group, so
-    # vectors over groups have one spare entry at the end.
-    _cut: Mapping[str, Mapping[int, np.ndarray]]  # by leaf and axis, numbers that broadcast to it
-    _zeroed: Mapping[str, Mapping[int, np.ndarray]]  # the part of that which produces the channels
-    _shapes: Mapping[str, tuple[int, ...]]
-    _costs: Costs
-    _state: frozenset[str]
-    _example: Inputs
-    # Whether the optimizer finds the model under "model" even without "quant".
-    _nested: bool = False
-    # Those of the runs that were set up on these groups, to which `shrink` holds the weights.
-    _budgets: list[Budget] = dataclasses.field(default_factory=list)
+    _grouping: Grouping
 
     def __len__(self) -> int:
-        return sum(family.size for family in self.families)
+        return len(self._grouping)
 
     def __repr__(self) -> str:
         lines = [f"{len(self)} groups in {len(self.families)} families"]
-        for (layers, size), depth in zip(self.families, self._depths, strict=True):
+        for (layers, size), depth in zip(self.families, self._grouping.depths, strict=True):
             each = f" ({size // depth} in each of {depth} steps)" if depth > 1 else ""
             lines.append(f"  {size:5} {', '.join(layers)}{each}")
         lines += [f"  whole {name}: {reason}" for name, reason in self.left_whole.items()]
         return "\n".join(lines)
 
 
-def family_numbers(groups: Groups) -> np.ndarray:
+def grouping_of(groups: Groups) -> Grouping:
+    """Opens the groups that a verb was given."""
+    if not isinstance(groups, Groups):
+        raise TypeError(f"groups must come from find_groups, not be a {type(groups).__name__}.")
+    return groups._grouping
+
+
+def nested(groups: Groups) -> Groups:
+    """Returns the same groups, for an optimizer that sees the model's leaves under "model"."""
+    return dataclasses.replace(groups, _grouping=dataclasses.replace(groups._grouping, nested=True))
+
+
+def family_numbers(groups: Grouping) -> np.ndarray:
     """Returns each group's family. The spare entry has a family of its own."""
     sizes = [family.size for family in groups.families]
     return np.repeat(np.arange(len(sizes) + 1), [*sizes, 1])
 
 
-def full_widths(groups: Groups) -> jax.Array:
+def full_widths(groups: Grouping) -> jax.Array:
     """Returns the widths that `Costs` takes, before any pruning."""
-    return jnp.asarray(np.bincount(family_numbers(groups)) // [*groups._depths, 1], jnp.float32)
+    return jnp.asarray(np.bincount(family_numbers(groups)) // [*groups.depths, 1], jnp.float32)
 
 
-def widths_without(groups: Groups, gone: jax.Array) -> jax.Array:
+def widths_without(groups: Grouping, gone: jax.Array) -> jax.Array:
     """Returns the same once some groups have gone."""
     count = len(groups.families) + 1
     left = jax.ops.segment_sum(1 - gone.astype(jnp.int32), family_numbers(groups), count)
-    return (left // np.array([*groups._depths, 1])).astype(jnp.float32)
+    return (left // np.array([*groups.depths, 1])).astype(jnp.float32)
 
 
-def check_leaves(groups: Groups, leaves: Mapping[str, Any], needed: Iterable[str]) -> None:
+def check_leaves(groups: Grouping, leaves: Mapping[str, Any], needed: Iterable[str]) -> None:
     """Checks that the needed leaves are there, in the shapes that the groups were found with."""
     for name in needed:
         if name not in leaves:
@@ -88,10 +123,10 @@ def check_leaves(groups: Groups, leaves: Mapping[str, Any], needed: Iterable[str
                 "mark running state with state=, and put masks inside geta or prune, not around it."
                 ' In Linen, shrink takes all the variables, and an optimizer variables["params"].'
             )
-        if leaves[name].shape != groups._shapes[name]:
+        if leaves[name].shape != groups.shapes[name]:
             raise ValueError(
                 f"{name} has the shape {leaves[name].shape}, but the groups were found with "
-                f"{groups._shapes[name]}. Call find_groups again on this model."
+                f"{groups.shapes[name]}. Call find_groups again on this model."
             )
 
 
@@ -99,20 +134,20 @@ def with_offsets(quantizers: Quantizers) -> set[str]:
     return {name for name, roles in quantizers.items() if "offset" in roles.get("x", ())}
 
 
-def check_offsets(groups: Groups, quantizers: Quantizers) -> None:
+def check_offsets(groups: Grouping, quantizers: Quantizers) -> None:
     """Checks that no group is read through an offset, which would make its zeros count."""
-    for name in sorted(with_offsets(quantizers) & groups._cut.keys()):
-        if groups._cut[name].keys() - groups._zeroed.get(name, {}).keys():
+    for name in sorted(with_offsets(quantizers) & groups.cut.keys()):
+        if groups.cut[name].keys() - groups.zeroed.get(name, {}).keys():
             raise ValueError(
                 f"The input of {name} has an LSQ+ offset, so its channels cannot be pruned. Call "
                 "find_groups after fake_quantize, or use offset=False."
             )
 
 
-def sum_by_group(groups: Groups, leaves: Mapping[str, jax.Array]) -> jax.Array:
+def sum_by_group(groups: Grouping, leaves: Mapping[str, jax.Array]) -> jax.Array:
     """Adds up the entries that produce each group's channel."""
     sums, numbers = [jnp.zeros(1)], [np.array([len(groups)])]
-    for name, axes in groups._zeroed.items():
+    for name, axes in groups.zeroed.items():
         for indices in axes.values():
             others = tuple(axis for axis, size in enumerate(indices.shape) if size == 1)
             part, indices = leaves[name].sum(others, dtype=jnp.float32), indices.squeeze(others)
@@ -131,7 +166,7 @@ def _reduced(part: jax.Array, places: np.ndarray, whole: jax.NamedSharding) -> j
     return zeros.at[beside].add(part, out_sharding=whole if sharding.axes_of(part) else None)[:-1]
 
 
-def spread(groups: Groups, name: str, leaf: jax.Array, per_group: jax.Array) -> list[jax.Array]:
+def spread(groups: Grouping, name: str, leaf: jax.Array, per_group: jax.Array) -> list[jax.Array]:
     """Lays a vector over groups along each producing axis of a leaf, ready to broadcast."""
-    parts = [per_group[indices] for indices in groups._zeroed[name].values()]
+    parts = [per_group[indices] for indices in groups.zeroed[name].values()]
     return [sharding.broadcast_beside(leaf, part, part.shape) for part in parts]

@@ -60,7 +60,7 @@ def _keep_head_sizes(components: Components, layers: Mapping[str, Layer]) -> Non
     """Of a layer's output axes, as in [3, heads, size], only the first that can shrink does."""
     free = components.reasons == ""
     for use in (use for layer in layers.values() for use in layer.uses):
-        axes = (components.labels[use.node.inputs[use.weight]][axis] for axis in use.output_axes)
+        axes = (components.labels[use.weight][axis] for axis in use.channel_axes)
         for labels in [labels[free[labels]] for labels in axes if free[labels].any()][1:]:
             components.reasons[labels] = "a head keeps its size"
 

@@ -14,10 +14,12 @@ from jaxcomp.graph.compressed import Compressed, Quantizers, as_compressed, in_r
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.placement import sharding_like
 from jaxcomp.graph.pruning.groups import (
+    Grouping,
     Groups,
     check_leaves,
     check_offsets,
     family_numbers,
+    grouping_of,
     spread,
     sum_by_group,
 )
@@ -45,37 +47,40 @@ def shrink(
       params: its parameters and running state, after training with `geta` or `prune`.
       groups: from `find_groups` on this model. They remember the budget of each run on them.
       opt_state: any tree that holds the run's optimizer state, such as a `TrainState`. The groups
-        and widths that it chose are then applied to `params`, which may be an average. Without
+        and bits that it chose are then applied to `params`, which may be an average. Without
         it, the groups go whose parameters are zero, or in a long average next to zero.
       unfinished: remove what has been pruned so far, even if that is nothing or too little.
 
     Returns:
       The narrower model and its parameters, in the same tree.
+
+    Examples:
+      >>> apply, params = jaxcomp.shrink(apply, params, groups, opt_state=opt_state)
+      >>> y = jax.jit(apply)(params, x)
     """
     model = as_compressed("shrink", apply, params)
-    model = dataclasses.replace(model, state=model.state | groups._state, example=groups._example)
+    grouping = grouping_of(groups)
+    model = dataclasses.replace(model, state=model.state | grouping.state, example=grouping.example)
     weights, quantizers = model.split(params)
     leaves = paths.flatten(weights)
     if paths.packed(weights):
         raise ValueError("This model is packed. Call shrink first, and then pack.")
-    check_leaves(groups, leaves, groups._cut)
-    check_offsets(groups, quantizers)
+    check_leaves(grouping, leaves, grouping.cut)
+    check_offsets(grouping, quantizers)
 
-    size = _sizes(groups, leaves)
-    widths: Mapping[str, Mapping[str, int]] = {}
+    size = _sizes(grouping, leaves)
+    bits: Mapping[str, Mapping[str, int]] = {}
     if opt_state is None:
-        under = functools.partial(_under, groups, size)
-        gone = under(0) if unfinished else runs.finished_choice(groups._budgets, under, quantizers)
+        under = functools.partial(_under, grouping, size)
+        gone = under(0) if unfinished else runs.finished_choice(grouping.budgets, under, quantizers)
         alive = ~gone
     else:
-        choice = runs.choice_in(opt_state, groups._budgets, unfinished)
-        _check_choice(choice, groups, quantizers)
-        alive, widths = _alive(groups, ~choice.pruned), choice.widths
-        leaves |= _zeroed(groups, leaves, alive)
+        choice = runs.choice_in(opt_state, grouping.budgets, unfinished)
+        _check_choice(choice, grouping, quantizers)
+        alive, bits = _alive(grouping, ~choice.pruned), choice.bits
+        leaves |= _zeroed(grouping, leaves, alive)
     quantizers = {
-        layer: {
-            r: learned.with_width(own, widths.get(r, {}).get(layer)) for r, own in roles.items()
-        }
+        layer: {r: learned.with_bits(own, bits.get(r, {}).get(layer)) for r, own in roles.items()}
         for layer, roles in quantizers.items()
     }
     params = model.join(paths.replace(weights, leaves), quantizers)
@@ -83,7 +88,7 @@ def shrink(
         return model, params
     kept, by_step = ({k: dict(v) for k, v in each.items()} for each in (model.kept, model.by_step))
     indices: dict[str, dict[int, np.ndarray]] = {}
-    for name, axes in groups._cut.items():
+    for name, axes in grouping.cut.items():
         for axis, numbers in axes.items():
             if not alive[numbers].all():
                 rows = np.moveaxis(numbers, axis, -1)
@@ -101,7 +106,7 @@ def shrink(
     leaves, quantizers = _cut(leaves, quantizers, indices)
     small = dataclasses.replace(model, kept=kept, by_step=by_step)
     small_params = model.join(paths.replace(weights, leaves), quantizers)
-    _verify(model, params, small, small_params, groups)
+    _verify(model, params, small, small_params, grouping)
     return small, small_params
 
 
@@ -132,37 +137,37 @@ def _cut(
     return jax.jit(cut, out_shardings=shardings)(*both)
 
 
-def _check_choice(choice: runs.Choice, groups: Groups, quantizers: Quantizers) -> None:
+def _check_choice(choice: runs.Choice, groups: Grouping, quantizers: Quantizers) -> None:
     if len(choice.pruned) != len(groups) + 1:
         raise ValueError(
             f"opt_state is of a run on {len(choice.pruned) - 1} groups, not on these {len(groups)}."
         )
-    if any(in_role(quantizers, role).keys() - choice.widths[role].keys() for role in "wx"):
+    if any(in_role(quantizers, role).keys() - choice.bits[role].keys() for role in "wx"):
         raise ValueError("opt_state is of a run on a model with other quantizers than this one.")
 
 
-def _sizes(groups: Groups, leaves: Mapping[str, Any]) -> np.ndarray:
+def _sizes(groups: Grouping, leaves: Mapping[str, Any]) -> np.ndarray:
     """Returns the sum of each group's magnitudes."""
 
     @jax.jit
     def inspect(leaves: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
-        finite = jnp.array([jnp.isfinite(leaves[name]).all() for name in groups._zeroed])
+        finite = jnp.array([jnp.isfinite(leaves[name]).all() for name in groups.zeroed])
         return sum_by_group(groups, jax.tree.map(jnp.abs, leaves)), finite
 
-    size, finite = map(hosts.whole, inspect({name: leaves[name] for name in groups._zeroed}))
-    if broken := [name for name, fine in zip(groups._zeroed, finite, strict=True) if not fine]:
+    size, finite = map(hosts.whole, inspect({name: leaves[name] for name in groups.zeroed}))
+    if broken := [name for name, fine in zip(groups.zeroed, finite, strict=True) if not fine]:
         raise ValueError(f"{broken[0]} holds a NaN or an infinity, so training has diverged.")
     return size
 
 
-def _under(groups: Groups, size: np.ndarray, share: float) -> np.ndarray:
+def _under(groups: Grouping, size: np.ndarray, share: float) -> np.ndarray:
     """Marks the groups that can go, of those that are at most a share of their family's largest."""
     family, largest = family_numbers(groups), np.zeros(len(groups.families) + 1)
     np.maximum.at(largest, family, size)
     return ~_alive(groups, size > share * largest[family])
 
 
-def _zeroed(groups: Groups, leaves: Mapping[str, Any], alive: np.ndarray) -> dict[str, jax.Array]:
+def _zeroed(groups: Grouping, leaves: Mapping[str, Any], alive: np.ndarray) -> dict[str, jax.Array]:
     """Returns the leaves that produce channels, with zeros for the groups that go."""
 
     def zero(leaves: dict[str, Any]) -> dict[str, jax.Array]:
@@ -171,17 +176,17 @@ def _zeroed(groups: Groups, leaves: Mapping[str, Any], alive: np.ndarray) -> dic
                 leaves[name] = jnp.where(keep, leaves[name], 0)
         return leaves
 
-    own = {name: leaves[name] for name in groups._zeroed}
+    own = {name: leaves[name] for name in groups.zeroed}
     shardings = {name: sharding_like(leaf, leaf.shape) for name, leaf in own.items()}
     return jax.jit(zero, out_shardings=shardings)(own)
 
 
-def _alive(groups: Groups, wanted: np.ndarray) -> np.ndarray:
+def _alive(groups: Grouping, wanted: np.ndarray) -> np.ndarray:
     """Returns the groups that stay: the wanted ones, and any that a layer cannot do without."""
     alive = wanted.copy()
     alive[-1] = True
     families = np.split(alive, np.cumsum([family.size for family in groups.families], dtype=int))
-    for family, depth in zip(families, groups._depths, strict=False):
+    for family, depth in zip(families, groups.depths, strict=False):
         # The steps of a scan end equally wide, so some may have to keep zero groups.
         steps = family.reshape(depth, -1)
         short = max(steps.sum(1).max(), 1) - steps.sum(1, keepdims=True)
@@ -200,11 +205,11 @@ def _survivors(steps: np.ndarray, alive: np.ndarray) -> np.ndarray:
 
 
 def _verify(
-    model: Compressed, params: PyTree, small: Compressed, small_params: PyTree, groups: Groups
+    model: Compressed, params: PyTree, small: Compressed, small_params: PyTree, groups: Grouping
 ) -> None:
-    graph = model.analyse(model.split(params)[0], groups._example).graph
-    before = probe.response(model, params, groups._example)
-    after = probe.response(small, small_params, groups._example)
+    graph = model.analyse(model.split(params)[0], groups.example).graph
+    before = probe.response(model, params, groups.example)
+    after = probe.response(small, small_params, groups.example)
     if not probe.agree(before, after, probe.tolerance(graph)):
         raise RuntimeError(
             f"Removing the zero groups would change outputs by {abs(before - after).max():.3g}. "

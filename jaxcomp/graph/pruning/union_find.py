@@ -21,7 +21,11 @@ class Axis(NamedTuple):
 
 
 class Ties:
-    """Ids that rules tie together or freeze. Connected ids form a component."""
+    """A union-find with an id for each index of each axis of a graph's values.
+
+    A primitive's rule ties the ids that must be deleted together, and freezes those that cannot be
+    deleted. `solve` then gives the connected components.
+    """
 
     def __init__(self) -> None:
         self._count = 0
@@ -32,7 +36,7 @@ class Ties:
         self.indexed: Mapping[Value, set[int]] = {}  # axes that will be taken apart
         self.new_state: set[Value] = set()  # outputs that replace leaves, and are cut as those are
         self.summed: list[np.ndarray] = []  # ids that a reduction adds up, as zeros
-        self.placed: list[np.ndarray] = []  # ids that are not free to trade places
+        self.placed: list[np.ndarray] = []  # ids whose position matters, as in `Components`
 
     def __getitem__(self, value: Value) -> list[Axis]:
         """Returns a value's axes. One that no rule made is computed in full, then sliced."""
@@ -89,14 +93,18 @@ class Ties:
 
 
 class Components(NamedTuple):
-    """Sets of indices that can only be deleted together. All but `labels` are by component.
+    """Sets of indices that can only be deleted together. All but `labels` are [components] arrays.
+
+    In `relu(x @ a) @ b`, column j of `a`, feature j of the hidden values and row j of `b` are one.
 
     Attributes:
-      labels: the component of each index of each axis.
+      labels: by value and axis, the component of each index.
       reasons: the first reason why it must stay, or "".
-      kinds: a hash, equal for those that have as many indices as one another on every axis.
+      kinds: a hash of how many indices it has on each axis of each value. Components of one kind,
+        such as the channels of a layer, form a family.
       summed: whether a reduction adds it up, as a norm over channels does.
-      placed: whether it meets anything but parameters that tells it from others of its kind.
+      placed: whether its position matters, because it lines up with something that is no
+        parameter, such as a constant vector. Then all steps of a scan must keep the same channels.
     """
 
     labels: dict[Value, list[np.ndarray]]

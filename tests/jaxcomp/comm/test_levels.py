@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jaxcomp
-from jaxcomp.comm import allocation, levels
+from jaxcomp.comm import levels
+from jaxcomp.numerics import allocation
 from tests.toys import normal
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import jaxcomp
 from jaxcomp.graph import paths
+from jaxcomp.graph.pruning.groups import grouping_of
 from tests import pieces
 from tests.pieces import IMAGE, SEQUENCE, ImageNet, SequenceNet
 from tests.toys import assert_close, normal, random_variables, zero_groups, zeroed_and_shrunk
@@ -172,7 +173,7 @@ def test_a_group_of_many_channels_counts_towards_multiple_of():
         def __call__(self, x):
             return pieces.fused(pieces.fused_qkv(x))
 
-    assert groups_of(Net(), normal(0, 2, 3, 4))._channels == (4, 1)
+    assert grouping_of(groups_of(Net(), normal(0, 2, 3, 4))).channels == (4, 1)
 
 
 @pytest.mark.parametrize("extra", ["weight", "constant", "output"])

@@ -5,6 +5,7 @@ import pytest
 
 import jaxcomp
 from jaxcomp.numerics import learned_bits
+from jaxcomp.numerics.quantized_array import from_codes
 
 
 @pytest.mark.parametrize(
@@ -13,7 +14,7 @@ from jaxcomp.numerics import learned_bits
 def test_codes_take_the_fewest_bits_that_hold_them(low, high, bits):
     codes = np.random.default_rng(0).integers(low, high + 1, (7, 11))
     codes[0, :2] = low, high
-    packed = jaxcomp.QuantizedArray._from_codes(jnp.asarray(codes), jnp.float32(0.5), jnp.float32)
+    packed = from_codes(jnp.asarray(codes), jnp.float32(0.5), jnp.float32)
     assert packed.bits == bits
     assert packed.nbytes == 4 * -(-77 * bits // 32) + 4
     np.testing.assert_array_equal(jax.jit(lambda a: a.dequantize())(packed), codes / 2)
@@ -23,8 +24,8 @@ def test_codes_take_the_fewest_bits_that_hold_them(low, high, bits):
 def test_whole_widths_give_full_grids(signed):
     bits = np.arange(2, 17)
     np.testing.assert_array_equal(learned_bits.levels(bits, signed), 2 ** (bits - signed) - 1)
-    np.testing.assert_array_equal(learned_bits.width(bits, signed), bits)
-    np.testing.assert_array_equal(learned_bits.width([-3, 4.3, 40], signed), [2, 5, 16])
+    np.testing.assert_array_equal(learned_bits.whole_bits(bits, signed), bits)
+    np.testing.assert_array_equal(learned_bits.whole_bits([-3, 4.3, 40], signed), [2, 5, 16])
 
 
 def test_no_scalars_make_the_step_negative():

@@ -149,7 +149,7 @@ def test_a_fully_sharded_run_picks_the_same_groups_and_gathers_no_more(kind):
 
 
 @pytest.mark.parametrize("unit", ["macs", "bops"])
-def test_layers_that_cannot_be_compressed_count_in_the_budget(unit):
+def test_layers_that_cannot_be_pruned_count_in_the_budget(unit):
     def model(params, x):
         return jax.lax.ragged_dot(mlp(params["mlp"], x), params["experts"], jnp.array([8, 8]))
 

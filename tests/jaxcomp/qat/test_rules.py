@@ -9,11 +9,12 @@ import pytest
 
 import jaxcomp
 from jaxcomp.graph import paths
-from jaxcomp.numerics import learned_width
+from jaxcomp.graph.pruning.groups import grouping_of
+from jaxcomp.numerics import bits_leaf
 from jaxcomp.qat import fisher, published, scalars
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.selection import Selector
-from jaxcomp.qat.widths import Slots
+from jaxcomp.qat.slots import Slots
 from tests.toys import assert_close, mlp, mlp_params, normal
 
 X = normal(0, 8, 4)
@@ -21,7 +22,7 @@ X = normal(0, 8, 4)
 
 def select(sizes, scores, sparsity=None, macs=None, multiple=1):
     """Runs one period for each row of scores, and returns what is pruned in each family."""
-    groups = jaxcomp.find_groups(mlp, mlp_params(4, *sizes, 2), X)
+    groups = grouping_of(jaxcomp.find_groups(mlp, mlp_params(4, *sizes, 2), X))
     budget = {"sparsity": sparsity, "macs": macs}
     selector = Selector(groups, len(scores), budget, Blocks(groups, multiple, 1))
     choose = jax.jit(lambda *arguments: selector.choose(*arguments, {}, None)[0])
@@ -76,7 +77,7 @@ def test_the_gradient_for_bits_measures_the_slope_along_the_rounding_error():
     apply, params = jaxcomp.fake_quantize(
         lambda w, x: x @ w, w, eye, weights=jaxcomp.LearnedBits(4)
     )
-    params["quant"][""]["w"]["bits"] = learned_width.leaf_for(4, midway=True)  # As geta sets it.
+    params["quant"][""]["w"]["bits"] = bits_leaf.leaf_for(4, midway=True)  # As geta sets it.
     gradient = jax.grad(lambda p: (apply(p, eye) * slope).sum())(params)["quant"]
     gradient = scalars.slopes(params["quant"], gradient)[""]["w"]["bits"]
     slots = Slots([], np.arange(1), np.ones(1, bool), np.float32([2]), np.float32([8]))
@@ -96,7 +97,7 @@ def test_published_saliency():
     norm, slope = np.linalg.norm(x, axis=0), (x * g).sum(0)
     cosine = slope / norm / np.linalg.norm(g, axis=0)
     criteria = [norm, norm / 5, 1 + cosine, np.abs(slope), slope**2 / 2]
-    groups = jaxcomp.find_groups(mlp, params, X)
+    groups = grouping_of(jaxcomp.find_groups(mlp, params, X))
     scores = published.group_scores(groups, paths.flatten(params), paths.flatten(updates))
     assert_close(scores[:-1], sum(0.2 * c / np.linalg.norm(c) for c in criteria))
 
@@ -120,7 +121,7 @@ def test_published_joint_step():
     apply, params = jaxcomp.fake_quantize(
         mlp, mlp_params(4, 6, 2), X, weights=jaxcomp.LearnedBits(4)
     )
-    groups, weights = jaxcomp.find_groups(apply, params, X), params["model"]
+    groups, weights = grouping_of(jaxcomp.find_groups(apply, params, X)), params["model"]
     slots = Slots.of(params["quant"], groups, {"w": (2, 5)})
     fading, peak = np.array([1, 0, 1, 1, 0, 0, 0], bool), np.abs(weights["fc1"]["w"]).max()
 

@@ -11,7 +11,7 @@ import pytest
 
 import jaxcomp
 from jaxcomp import LSQ, LearnedBits
-from jaxcomp.numerics import learned, learned_root, learned_width
+from jaxcomp.numerics import bits_leaf, learned, learned_root
 from tests.toys import normal
 
 X = normal(0, 128, 8)
@@ -91,15 +91,15 @@ def test_no_width_ever_moves_under_a_plain_optimizer(tx):
 
     def step(carry, pull):
         leaves, state = carry
-        gradients = jax.grad(lambda leaves: (pull * learned_width.read(leaves)).sum())(leaves)
+        gradients = jax.grad(lambda leaves: (pull * bits_leaf.read(leaves)).sum())(leaves)
         updates, state = tx.update(gradients, state, leaves)
-        return (leaves + updates, state), learned_width.read(leaves)
+        return (leaves + updates, state), bits_leaf.read(leaves)
 
     @jax.jit
     def run(leaves, pulls):
         return jax.lax.scan(step, (leaves, tx.init(leaves)), pulls)[1]
 
-    assert (run(learned_width.leaf_for(bits), normal(0, 10_000, 15) - 1) == bits).all()
+    assert (run(bits_leaf.leaf_for(bits), normal(0, 10_000, 15) - 1) == bits).all()
 
 
 @pytest.mark.parametrize("quantizer", [LearnedBits(4), LSQ(8, offset=True)])
@@ -114,26 +114,26 @@ def test_gradients_are_linear_in_the_loss(quantizer):
 
 
 def test_a_penalty_on_every_leaf_does_not_drown_the_gradient_of_a_width():
-    leaf = learned_width.leaf_for(4, midway=True)
+    leaf = bits_leaf.leaf_for(4, midway=True)
     for dtype in (jnp.float32, jnp.bfloat16, jnp.float16):
-        slope = jax.grad(lambda x, t=dtype: -0.25 * learned_width.read(x.astype(t)) + 1e-6 * x**2)
-        assert learned_width.slope(leaf, slope(leaf)) == pytest.approx(-0.25, 1e-3)
+        slope = jax.grad(lambda x, t=dtype: -0.25 * bits_leaf.read(x.astype(t)) + 1e-6 * x**2)
+        assert bits_leaf.slope(leaf, slope(leaf)) == pytest.approx(-0.25, 1e-3)
 
 
 def test_leaves_give_back_their_values_and_gradients():
     @jax.jit(static_argnums=0)
     def through(form, values):
-        leaves = form.leaf_for(values, True) if form is learned_width else form.leaf_for(values)
+        leaves = form.leaf_for(values, True) if form is bits_leaf else form.leaf_for(values)
         gradients = jax.grad(lambda leaves: (form.read(leaves) * values).sum())(leaves)
         return form.read(leaves), form.slope(leaves, gradients)
 
     for form, values in (
-        (learned_width, np.linspace(2, 16, 57)),
+        (bits_leaf, np.linspace(2, 16, 57)),
         (learned_root, np.geomspace(1e-8, 100, 21)),
     ):
         np.testing.assert_allclose(through(form, values), [values] * 2, 1e-4)
     old = {"bits": jnp.float32(1.2)}, {"step_int4": jnp.float32(-0.7)}
     width, step = map(learned.from_plain, old)
-    assert learned.width(width, True) == 2 and learned_root.read(step["step_int4"]) == np.float32(
+    assert learned.bits_of(width, True) == 2 and learned_root.read(step["step_int4"]) == np.float32(
         0.7
     )

@@ -1,4 +1,4 @@
-"""The bit widths that a run may use, laid out as vectors over all quantizers."""
+"""The bits that a run may use, laid out as vectors over all quantizers."""
 
 import numbers
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph.compressed import Quantizers
-from jaxcomp.graph.pruning.groups import Groups
+from jaxcomp.graph.pruning.groups import Grouping
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
 
 
 def bit_range(name: str, bits: int | Sequence[int]) -> tuple[int, int]:
-    """Checks a width or a pair of widths, and returns the pair."""
+    """Checks a number of bits or a pair of them, and returns the pair."""
     pair = tuple(bits) if isinstance(bits, Sequence) else (bits, bits)
     whole = len(pair) == 2 and all(isinstance(b, numbers.Integral) for b in pair)
     if not (whole and MIN_BITS <= pair[0] <= pair[1] <= MAX_BITS):
@@ -27,7 +27,7 @@ def bit_range(name: str, bits: int | Sequence[int]) -> tuple[int, int]:
 
 
 class Slots(NamedTuple):
-    """One entry per quantizer whose width is learned."""
+    """One entry per quantizer whose bits are learned."""
 
     keys: list[tuple[str, str]]  # its layer, and "w" or "x"
     layer: np.ndarray  # the layer's position in `Costs.layers`
@@ -37,9 +37,9 @@ class Slots(NamedTuple):
 
     @classmethod
     def of(
-        cls, quantizers: Quantizers, groups: Groups, ranges: dict[str, tuple[int, int]]
+        cls, quantizers: Quantizers, groups: Grouping, ranges: dict[str, tuple[int, int]]
     ) -> "Slots | None":
-        position = {name: index for index, name in enumerate(groups._costs.layers)}
+        position = {name: index for index, name in enumerate(groups.costs.layers)}
         if missing := sorted(quantizers.keys() - position.keys()):
             raise ValueError(
                 f"The layers {missing} are quantized, but find_groups did not meet them. Give it "
@@ -49,7 +49,7 @@ class Slots(NamedTuple):
             (layer, role)
             for layer, roles in quantizers.items()
             for role, scalars in roles.items()
-            if learned.learns_width(scalars)
+            if learned.learns_bits(scalars)
         )
         if not keys:
             return None
@@ -57,7 +57,7 @@ class Slots(NamedTuple):
             keys,
             np.array([position[layer] for layer, _ in keys]),
             np.array(
-                [role == "w" or groups._costs.layers[layer].signed_input for layer, role in keys]
+                [role == "w" or groups.costs.layers[layer].signed_input for layer, role in keys]
             ),
             *np.array([ranges[role] for _, role in keys], np.float32).T,
         )
@@ -66,12 +66,12 @@ class Slots(NamedTuple):
         return jnp.stack([quantizers[layer][role]["bits"] for layer, role in self.keys])
 
     def cuts(self) -> tuple[np.ndarray, np.ndarray]:
-        """Lists every bit that may be given up: its slot, and the width that is left without it."""
+        """Lists every bit that may be given up: its slot, and the bits that are left without it."""
         span = self.high - self.low
         extra, slot = np.nonzero(np.arange(span.max())[:, None] < span)
         return slot, (self.low[slot] + extra).astype(np.float32)
 
     def ceiling(self, start: Any, projected: jax.Array) -> jax.Array:
-        """Returns the highest widths allowed once a share of the cuts has been made."""
+        """Returns the most bits allowed once a share of the cuts has been made."""
         excess = jnp.maximum(start - self.high, 0) * (1 - projected)
         return (self.high + jnp.floor(excess + 1e-3)).astype(jnp.float32)

@@ -1,12 +1,12 @@
-"""How a bit width is held among the parameters, where only `geta` can change it.
+"""How a quantizer's bits are held among the parameters, where only `geta` can change them.
 
-An optimizer updates every leaf, and weight decay needs no gradient. So the leaf is not the width
-but a position on a staircase, with a flat tread for each whole width and a steep riser for the
+An optimizer updates every leaf, and weight decay needs no gradient. So the leaf is not the bits
+but a position on a staircase, with a flat tread for each whole number and a steep riser for the
 fractions between. Towards the edges of a tread the gradient pushes back. The treads lie near
-zero, where decay is weaker than that push: width b is at (b - 1.5) / 10.
+zero, where decay is weaker than that push: b bits are at (b - 1.5) / 10.
 
 The loss's own gradient comes through only on a riser and on a ledge of each tread, where `geta`
-puts the leaf until pruning ends. A leaf beyond the staircase, from 2 up, is the width itself.
+puts the leaf until pruning ends. A leaf beyond the staircase, from 2 up, is the bits as such.
 """
 
 import jax
@@ -18,7 +18,7 @@ _CALM, _LEDGE, _EDGE = 1 / 16, 5 / 16, 31 / 64
 
 
 def leaf_for(bits: jax.typing.ArrayLike, midway: jax.typing.ArrayLike = False) -> jax.Array:
-    """Returns the leaf that holds a width. A whole one can also say that pruning is `midway`."""
+    """Returns the leaf that holds `bits`. A whole number can also say that pruning is `midway`."""
     bits = jnp.asarray(bits, jnp.float32)
     whole, fraction = jnp.divmod(bits, 1)
     position = whole + jnp.where(fraction > 0, _EDGE + fraction * (1 - 2 * _EDGE), midway * _LEDGE)
@@ -39,7 +39,7 @@ def is_midway(leaf: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def read(leaf: jax.Array) -> jax.Array:
-    """Returns the width that a leaf holds, as float32."""
+    """Returns the bits that a leaf holds, as float32."""
     whole, fraction = jnp.divmod(_position(leaf), 1)
     bits = whole + jnp.clip((fraction - _EDGE) / (1 - 2 * _EDGE), 0, 1)
     return jnp.where(leaf < _END, bits, leaf.astype(jnp.float32))
@@ -65,5 +65,5 @@ read.defvjp(lambda leaf: (read(leaf), leaf), _backward)
 
 
 def slope(leaf: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Returns the loss's gradient for the width, given the leaf's, or 0 where that has none."""
+    """Returns the loss's gradient for the bits, given the leaf's, or 0 where that has none."""
     return jnp.where(_is_open(leaf), gradient.astype(jnp.float32), 0)
