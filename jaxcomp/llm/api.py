@@ -221,12 +221,11 @@ def tokenize(model: Model, text: str, *, revision: str | None = None) -> np.ndar
 
 @contextlib.contextmanager
 def _running(options: CommonOptions, hint: str) -> Iterator[progress.Track]:
-    """Shows messages unless the application handles logging, and explains a device's failure.
+    """Shows messages and progress, and explains a device's failure.
 
     `hint` names the options that would make the work take less memory.
     """
-    is_handled = progress.LOG.hasHandlers()
-    with contextlib.nullcontext() if is_handled else progress.messages(options.quiet):
+    with progress.audible(options.quiet):
         try:
             yield progress.silently if options.quiet else progress.visibly
         except jax.errors.JaxRuntimeError as error:

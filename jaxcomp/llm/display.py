@@ -43,7 +43,7 @@ def html_table(rows: Rows) -> str:
 
 
 def html_lines(lines: Iterable[str]) -> str:
-    return f"<p>{'<br>'.join(map(escape, lines))}</p>"
+    return f"<p>{'<br/>'.join(map(escape, lines))}</p>"
 
 
 def text_chart(title: str, series: Series) -> str:

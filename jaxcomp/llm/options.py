@@ -9,7 +9,6 @@ import typing
 from collections.abc import Iterable
 
 from jaxcomp.llm.spelling import option
-from jaxcomp.numerics.counts import whole_number
 from jaxcomp.ptq.options import RecipeOptions, described, listed
 
 # A folder, or a name on the Hugging Face Hub.
@@ -34,6 +33,8 @@ class CommonOptions:
     quiet: bool = described(False, "show no progress, and no messages but warnings")
 
     def __post_init__(self) -> None:
+        from jaxcomp.numerics.counts import whole_number  # It imports JAX.
+
         for each in listed(type(self)):
             value, least = getattr(self, each.name), each.description.least
             if least is None or (value is None and each.default is None):

@@ -24,7 +24,7 @@ def silently(description: str, steps: int) -> Iterable[int]:
 
 @contextlib.contextmanager
 def messages(quiet: bool = False) -> Iterator[None]:
-    """Sends the package's messages to standard error alone. With `quiet`, only its warnings."""
+    """For the command: sends messages to standard error alone. With `quiet`, only warnings."""
     handler, level, propagate = logging.StreamHandler(), LOG.level, LOG.propagate
     LOG.addHandler(handler)
     LOG.setLevel(logging.WARNING if quiet else logging.INFO)
@@ -35,6 +35,22 @@ def messages(quiet: bool = False) -> Iterator[None]:
         LOG.removeHandler(handler)
         LOG.setLevel(level)
         LOG.propagate = propagate
+
+
+@contextlib.contextmanager
+def audible(quiet: bool = False) -> Iterator[None]:
+    """Lets the package's messages through, to the application's handlers if it has any.
+
+    A level that the application set on the "jaxcomp" logger stays.
+    """
+    with contextlib.ExitStack() as stack:
+        if not LOG.hasHandlers():
+            LOG.addHandler(handler := logging.StreamHandler())
+            stack.callback(LOG.removeHandler, handler)
+        if LOG.level == logging.NOTSET:
+            LOG.setLevel(logging.WARNING if quiet else logging.INFO)
+            stack.callback(LOG.setLevel, logging.NOTSET)
+        yield
 
 
 def visibly(description: str, steps: int) -> Iterable[int]:

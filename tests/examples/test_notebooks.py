@@ -1,6 +1,5 @@
-import os
 import re
-import sysconfig
+from xml.etree import ElementTree
 
 import nbclient
 import nbformat
@@ -12,9 +11,8 @@ pytestmark = pytest.mark.notebook
 
 
 @pytest.fixture
-def execute(tmp_path, monkeypatch):
+def execute(tmp_path):
     """Runs a notebook in a fresh kernel, and returns its outputs by type."""
-    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
 
     def execute(name):
         notebook = nbformat.read(scripts.EXAMPLES / f"{name}.ipynb", 4)
@@ -44,10 +42,17 @@ def test_compress_flax_model(execute):
 
 def test_quantize_language_model(execute):
     shown = execute("quantize_language_model")
-    floats, gptq, rtn = table(*shown["text/markdown"])
-    assert gptq[0] == rtn[0] < floats[0] / 2
-    assert gptq[1] < rtn[1] / 2
-    assert len(shown["image/png"]) == 2 and "Paris" in "".join(shown["printed"])
+    pages = [ElementTree.fromstring(f"<div>{page}</div>") for page in shown["text/html"]]
+    (scores,) = (page for page in pages if "top-1 agreement" in [th.text for th in page.iter("th")])
+    floats, gptq, rtn = (
+        [float(cell.text.strip(" MB%")) for cell in row[1:] if cell.text]
+        for row in scores.iterfind(".//tbody/tr")
+    )
+    assert gptq[0] == rtn[0] < floats[0] / 2  # Megabytes.
+    assert gptq[2] < rtn[2] / 2  # KL.
+    assert sum(len(page.findall(".//{*}circle")) for page in pages) == 30 * 7
+    assert any(page.find("progress") is not None for page in pages)
+    assert "Paris" in "".join(shown["printed"])
     assert "\x1b[" not in "".join(shown["printed"])
 
 

@@ -1,6 +1,7 @@
 """Each mistake gives one message, and damages nothing."""
 
 import errno
+import inspect
 import json
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import jaxcomp
+from docs import build_flags
 from jaxcomp.cli import arguments, main, processes
 from jaxcomp.llm.io import staging
 from jaxcomp.numerics.formats import SCHEMES
@@ -46,9 +48,53 @@ def test_help_needs_no_jax():
     command = [sys.executable, "-X", "importtime", "-m", "jaxcomp", "quantize", "--help"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--scheme" in printed.stdout and "jaxlib" not in printed.stderr
-    assert tuple(SCHEMES) == arguments.SCHEMES
+    assert f"{{{','.join(SCHEMES)}}}" in printed.stdout
     printed = subprocess.run([*command[:-2], "--version"], capture_output=True, text=True)
     assert printed.stdout == f"jaxcomp {jaxcomp.__version__}\n" and "jaxlib" not in printed.stderr
+
+
+def test_the_page_of_flags_is_what_the_parser_says():
+    assert build_flags.PAGE.read_text("utf-8") == build_flags.page(), "Run docs/build_flags.py."
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["quantize", "--out=o"], ["plan"], ["evaluate", "--text=t"], ["generate", "--prompt=p"]],
+)
+def test_each_flag_is_a_keyword_with_the_same_default(words):
+    verb = getattr(jaxcomp.llm, words[0])
+    flags, keywords = vars(arguments.parser().parse_args([*words, "m"])), inspect.signature(verb)
+    only_flags = {"command", "json", "explain", "coordinator", "host_index", "out"}
+    assert flags.keys() - only_flags == keywords.parameters.keys() - only_flags
+    for name, keyword in keywords.parameters.items():
+        assert f"  {name}: " in verb.__doc__
+        if keyword.kind is keyword.KEYWORD_ONLY:
+            assert flags[name] == ([] if name == "ignore" else keyword.default)
+
+
+def test_messages_name_options_as_the_caller_spells_them(model, refusal, tmp_path):
+    assert "or pass --samples 31" in refusal(model, "--samples", 99)
+    for keywords, error, message in [
+        ({"samples": 99, "length": 64}, ValueError, "or pass samples=31"),
+        ({"groupsize": 64}, TypeError, "'groupsize'. Did you mean 'group_size'"),
+        ({"samples": 2.5}, ValueError, "`samples` must be .* integer"),
+        ({"seed": 2**31}, ValueError, "`seed` must be from 0 to"),
+        ({"hosts": 2}, ValueError, "`hosts` is 2, but JAX counts 1"),
+        ({"revision": "v1"}, ValueError, "Leave out revision='v1'"),
+    ]:
+        with pytest.raises(error, match=message):
+            jaxcomp.llm.quantize(
+                model, tmp_path / "out", calibration=model / "text.txt", **keywords
+            )
+
+
+def test_plan_gives_its_verdict_first(model, capsys):
+    printed = []
+    for flags in [], ["--explain"]:
+        assert main(["plan", str(model), "--platform", "gpu", *flags]) == 0
+        printed.append(capsys.readouterr().out)
+    assert printed[0].startswith("It fits.") and printed[1].startswith(printed[0])
+    assert "Formula" in printed[1] and "Formula" not in printed[0]
 
 
 def test_a_scheme_may_be_spelled_as_other_tools_do():
@@ -87,7 +133,7 @@ def test_the_column_reaches_both_commands(model, tmp_path, capsys):
     assert tiny_llm.quantize(model, tmp_path / "out", *options) == 0
     assert tiny_llm.report(tmp_path / "out")["quality"]["tokens"] == 4 * 63
     assert main(["evaluate", str(model), "--text", str(text), "--column=b", "--length=64"]) == 0
-    assert f"tokens {8 * 63}" in capsys.readouterr().out
+    assert f"{8 * 63} tokens" in capsys.readouterr().out
     assert main(["quantize", str(model), "--out", str(tmp_path / "out"), "--column", "b"]) == 1
 
 
@@ -149,7 +195,7 @@ def test_damaged_weights(model, refusal):
     [
         ({"mlp_bias": False}, "down_proj.bias and 5 other tensors are not expected"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
-        ({"intermediate_size": 128}, "has the shape (64,), not (128,)"),
+        ({"intermediate_size": 128}, "has the shape (64, 64), not (128, 64)"),
     ],
 )
 def test_weights_of_another_config(tmp_path, refusal, changes, message):
@@ -188,7 +234,7 @@ def test_only_a_finished_result_replaces_only_an_earlier_one(model, tmp_path, re
     rtn += ("--restart",)
     full = OSError(errno.ENOSPC, "No space left on device")
     monkeypatch.setattr(
-        staging.Draft, "write_shard", mock.Mock(side_effect=[full, KeyboardInterrupt])
+        staging.Staging, "write_shard", mock.Mock(side_effect=[full, KeyboardInterrupt])
     )
     assert "nothing was changed: [Errno 28] No space left" in refusal(model, *rtn)
     assert "interrupted" in refusal(model, *rtn, status=130)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import textwrap
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
@@ -33,7 +32,7 @@ def file_of(text: Text | None) -> Path | None:
     path = files.local(text)
     if isinstance(text, str) and not os.path.exists(path):
         raise FileNotFoundError(
-            f"There is no file {textwrap.shorten(text, 200)!r}. A string names a file. Pass text "
+            f"There is no file {text!r:.200}. A string names a file. Pass text "
             "itself as a list of strings, and a dataset as an object."
         )
     return path

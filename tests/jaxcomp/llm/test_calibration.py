@@ -6,7 +6,6 @@ import pytest
 from jaxcomp.llm.data import calibration, repeats, texts
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.models import generation
 from jaxcomp.llm.progress import silently
 from tests import tiny_llm
 from tests.tiny_llm import TEXT
@@ -25,7 +24,7 @@ def choose(checkpoint, tmp_path):
 
     def choose(content, length=64):
         (tmp_path / "a").write_text(content if isinstance(content, str) else json.dumps(content))
-        data = calibration.from_file(tmp_path / "a", tokenizer, 4, length)
+        data = calibration.from_text(tmp_path / "a", tokenizer, 4, length)
         return *([*map(tokenizer.decode, part)] for part in data[:2]), data.held_out
 
     return choose
@@ -66,7 +65,7 @@ def chats(prompts):
     ],
 )
 def test_records_that_cutting_makes_alike_are_refused(choose, checkpoint, tmp_path, records):
-    with pytest.raises(ValueError, match=r"share a prefix.*raise --length"):
+    with pytest.raises(ValueError, match=r"share a prefix.*raise `length`"):
         choose(records)
     with pytest.raises(ValueError, match="share a prefix"):
         texts.read(tmp_path / "a", Tokenizer(checkpoint), 32, 64)
@@ -112,29 +111,28 @@ def test_held_out_text_is_new(choose):
     assert not choose(TEXT[:150] * 9)[2]  # Its windows differ, but only in where they start.
 
 
-def test_a_model_writes_the_same_text_in_any_memory(checkpoint, monkeypatch):
-    """The last block's output is compared too: a rounding would change a token only rarely."""
-    pick, states = generation._pick, []
+@pytest.mark.parametrize(("count", "held_out"), [(12, slice(6, 10)), (6, slice(4)), (2, slice(2))])
+def test_a_recipe_without_data_holds_out_what_the_others_do(checkpoint, count, held_out):
+    tokenizer = Tokenizer(checkpoint)
+    data = calibration.from_text(LINES[:count], tokenizer, 6, 64, calibrates=False)
+    assert not data.sequences and [*map(tokenizer.decode, data.check)] == LINES[held_out]
+    if count >= 6:
+        assert calibration.from_text(LINES[:count], tokenizer, 6, 64).check == data.check
 
-    def spy(config, ends, x, *others):
-        states.append(np.asarray(x))
-        return pick(config, ends, x, *others)
 
-    monkeypatch.setattr(generation, "_pick", spy)
-    monkeypatch.setattr(calibration, "_WIDEST", 8)
-    ample = calibration.from_model(checkpoint, 0, 11, 64, 8, 0, silently)
-    whole = np.reshape(states, (2, 63, 8, -1))
-    states.clear()
-    assert calibration.from_model(checkpoint, 0, 11, 64, 7, 0, silently) == ample
-    parts = np.reshape(states, (2, 3, 63, 8, -1))
-    for part, rows in enumerate([slice(0, 3), slice(3, 6), slice(5, 8)]):
-        np.testing.assert_array_equal(parts[:, part, :, rows], whole[:, :, rows])
-    assert len({*map(tuple, ample.sequences + ample.check)}) == 15
+def test_a_model_writes_held_out_text_in_short_pieces_for_any_recipe(checkpoint, monkeypatch):
+    monkeypatch.setattr(calibration, "PIECE", 24)
+    usual = calibration.from_model(checkpoint, 0, 12, 22, 16, 1, silently)
+    assert len({*map(tuple, usual.sequences + usual.check)}) == 16 and usual.held_out
+    assert calibration.from_model(checkpoint, 0, 0, 22, 4, 1, silently) == ([], usual.check, True)
+    assert calibration.from_model(checkpoint, 0, 0, 22, 4, 2, silently).check != usual.check
+    long = np.array(calibration.from_model(checkpoint, 0, 0, 64, 4, 1, silently).check)
+    assert long.shape == (4, 64) and not long[:, ::22].any() and len({*map(tuple, long)}) == 4
 
 
 def test_released_progress_keeps_the_sequences_that_it_held_out(checkpoint, tmp_path):
     lines, tokenizer = [*LINES[:4], LINES[0], *LINES[4:9]], Tokenizer(checkpoint)
     (tmp_path / "a.json").write_text(json.dumps(lines))
     for skips, expected in ((True, lines[5:9]), (False, lines[4:8])):
-        data = calibration.from_file(tmp_path / "a.json", tokenizer, 4, 64, skip_repeats=skips)
+        data = calibration.from_text(tmp_path / "a.json", tokenizer, 4, 64, skip_repeats=skips)
         assert data.check == [tokenizer.encode(line, special_tokens=True) for line in expected]

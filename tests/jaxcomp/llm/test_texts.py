@@ -2,6 +2,7 @@ import bz2
 import csv
 import gzip
 import io
+import itertools
 import json
 import lzma
 import os
@@ -9,6 +10,8 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import jax.numpy as jnp
+import numpy as np
 import pyarrow.parquet
 import pytest
 
@@ -133,7 +136,7 @@ def test_the_column_is_found_or_asked_for(read):
     assert read("a.jsonl", '{"label": 1, "sentence": "good"}') == ["good"]
     both = "title,body\nfirst,second\n"
     assert read("a.csv", both, "body") == ["second"]
-    with pytest.raises(ValueError, match=r"\['title', 'body'\].*--column"):
+    with pytest.raises(ValueError, match=r"\['title', 'body'\].*`column`"):
         read("a.csv", both)
     with pytest.raises(ValueError, match=r"no column 'text'.*\['title', 'body'\]"):
         read("a.csv", both, "text")
@@ -210,7 +213,7 @@ def test_rows_with_a_role_are_not_one_chat(read):
     rows = [{"role": "user", "content": word, "text": word.upper()} for word in ("one", "two")]
     assert read("a.json", json.dumps(rows)) == ["ONE", "TWO"]
     assert read("a.json", json.dumps({"data": rows}), "content") == ["one", "two"]
-    with pytest.raises(ValueError, match=r"\['role', 'content'\].*--column"):
+    with pytest.raises(ValueError, match=r"\['role', 'content'\].*`column`"):
         read("a.json", json.dumps([{"role": "engineer", "content": "one"}] * 2))
 
 
@@ -236,12 +239,12 @@ BAD_FILES = [
     ("a.csv", "id,text\n1,a\n2,b, c\n", "Line 3 .* 3 fields, but the header has 2"),
     ("a.csv", 'id,text\n1,"a\n2,b\n', "Line 2 .* Check its quotes"),
     ("a.csv", "text,Text\na,b\n", "names a column twice"),
-    ("a.csv", "1,No header\n2,at all\n", "--column"),
+    ("a.csv", "1,No header\n2,at all\n", "`column`"),
     ("a.csv", "Reviews\nid,review\n1,good\n", "the header has 1"),
     ("a.txt", '{"text": "a"}\n{"text": b}\n{"text": "c"}', "Line 2 of .* is not JSON"),
     ("a.txt", '{"text": a}\n{"text": "b"}\n{"text": "c"}', "Line 1 of .* is not JSON"),
     ("a.txt", '[{"text": "a"} {"text": "b"}, {"text": "c"}]', "Line 1 of .* is not JSON"),
-    ("a.txt", "question,answer\nWhy,Because\n", "--column"),
+    ("a.txt", "question,answer\nWhy,Because\n", "`column`"),
     ("a.pt", zipped("data.pkl"), "a pickle"),
     ("a.ps", "%!PS-Adobe", "is PostScript"),
     ("a.txt", '<meta charset="utf-8"><title>A</title>\n<body>', "is HTML.*without the tags"),
@@ -272,3 +275,68 @@ def test_batches_hold_every_token_once():
     assert [batch.ids.shape for batch in batches] == [(2, 64), (1, 128), (3, 300), (3, 300)]
     rows = [ids[mask].tolist() for batch in batches for ids, mask in zip(*batch, strict=True)]
     assert list(filter(None, rows)) == sequences
+
+
+IDS = np.arange(5, 35).reshape(3, 10)
+MASK = np.arange(10) >= np.array([[0], [4], [7]])  # Padded on the left.
+REAL = [row[mask].tolist() for row, mask in zip(IDS, MASK, strict=True)]
+
+
+def test_python_data_gives_the_tokens_of_the_same_records_in_a_file(tokenizer, tmp_path):
+    rows = [*RECORDS, "bare", CHAT, [5, 6, 7], {"input_ids": [8, 9], "attention_mask": [1, 0]}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    expected = texts.read(tmp_path / "a.jsonl", tokenizer, 7, 10)
+    assert [*map(tokenizer.decode, expected[:3])] == EXPECTED and expected[5:] == [[5, 6, 7], [8]]
+    for data in rows, tuple(rows), itertools.cycle(rows):
+        assert texts.read(data, tokenizer, 7, 10) == expected
+    assert texts.read(CHAT, tokenizer, 7, 10) == [expected[4]]
+
+
+def test_token_arrays(tokenizer, read):
+    flat = IDS.ravel()
+    for data in IDS, jnp.asarray(IDS), list(IDS), [IDS[:1], IDS[1:]], flat, itertools.count(5):
+        assert texts.read(data, tokenizer, 3, 10) == IDS.tolist()
+    assert texts.read(flat, tokenizer, 9, 12) == flat[:24].reshape(2, 12).tolist()
+    batch = {"input_ids": IDS, "attention_mask": MASK}
+    rows = [{"input_ids": ids, "attention_mask": m} for ids, m in zip(IDS, MASK, strict=True)]
+    for data in batch, [batch], rows:
+        assert texts.read(data, tokenizer, 3, 10) == REAL
+    cells = table([["input_ids", "attention_mask"], ["[5, 6]", "[0, 1]"]])
+    assert read("a.csv", cells) == [tokenizer.decode([6])]
+
+
+def test_datasets_and_tensors(tokenizer):
+    datasets, torch = map(pytest.importorskip, ("datasets", "torch"))
+    columns = {"a": CELLS, "b": ["x", "y", "z"], "input_ids": IDS, "attention_mask": MASK}
+    data = datasets.Dataset.from_dict(columns)
+    for each in data, data.to_iterable_dataset(), data.with_format("numpy"):
+        assert [*map(tokenizer.decode, texts.read(each, tokenizer, 3, 10, "b"))] == columns["b"]
+        assert texts.read(each, tokenizer, 3, 10) == REAL
+    assert texts.read(data["b"], tokenizer, 3, 10) == [*map(tokenizer.encode, columns["b"])]
+    assert texts.read(torch.tensor(IDS), tokenizer, 3, 10) == IDS.tolist()
+    with pytest.raises(TypeError, match=r"DatasetDict with the keys \['train'\].*its splits"):
+        texts.read(datasets.DatasetDict(train=data), tokenizer, 3, 10)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("Some text. " * 99, "no file 'Some text.*as a list of strings"),
+        ([[1, 2], [3, 96]], "Item 2 of the data: it has the token id 96.* 0 to 95"),
+        ([[1, -100]], "token id -100"),
+        (np.ones((2, 4)), "must be integers, and one is 1.0"),
+        ([{"input_ids": [1, 2], "attention_mask": [1]}], "a 0 or a 1 for each of the 2"),
+        ([{"a": "words", "b": "words"}], r"\['a', 'b'\].*`column`"),
+        ([Path("a.txt")], "must be a string, and has the type .*Path"),
+        (pyarrow.table({"text": CELLS}), "Table. Pass one of its columns"),
+        ({"a", "b"}, "order changes"),
+        (b"text", "not of the type bytes"),
+        (3, "not of the type int"),
+        (itertools.repeat(""), "empty ones in a row"),
+    ],
+    ids=itertools.count(),
+)
+def test_bad_python_data_is_named(tokenizer, monkeypatch, data, message):
+    monkeypatch.setattr(texts, "_MOST_EMPTY", 99)
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        texts.read(data, tokenizer, 3, 10)

@@ -12,10 +12,10 @@ import transformers
 from packaging.version import Version
 from tokenizers import normalizers, pre_tokenizers, processors
 
+import jaxcomp
 from jaxcomp.llm.data import texts
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.models import generation
 from tests import tiny_llm
 
 PROBES = ["the quick fox", " the  fox's 2024\n\nbrown", "fox</s>the<new> fox <x>", "cafe\u0301"]
@@ -134,8 +134,8 @@ def test_start_and_end_tokens_are_not_doubled(write):
     for text in ("the fox", "<s>the fox", "<s>the fox</s>"):
         ids = tokenizer.encode(text, special_tokens=True)
         assert (ids[0], ids[-1], ids.count(1), ids.count(2)) == (1, 2, 1, 1)
-    with pytest.raises(ValueError, match=r"begins with the start token <s>\. Pass --raw"):
-        generation.generate(folder, "<s>user the")
+    with pytest.raises(ValueError, match=r"begins with the start token <s>\. Pass raw=True"):
+        jaxcomp.llm.generate(folder, "<s>user the")
 
 
 @pytest.mark.parametrize(
