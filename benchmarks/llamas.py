@@ -54,7 +54,7 @@ def write(folder: Path, raw: dict) -> Path:
     table = shape.vocabulary, shape.hidden
     ends = {"model.embed_tokens.weight": table, "lm_head.weight": table}
     shard("ends.safetensors", ends | {"model.norm.weight": table[1:]})
-    block = shape.block()
+    block = shape.blocks[0].shapes()
     for n in range(shape.depth):
         shard(f"{n}.safetensors", {f"model.layers.{n}.{key}": s for key, s in block.items()})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))

@@ -59,7 +59,7 @@ ARMS = {
 def grouping() -> None:
     config = configs.parse(llamas.LLAMA_8B)
     table = config.vocabulary, config.hidden
-    block = config.block()
+    block = config.blocks[0].shapes()
 
     def abstract(shapes: dict[str, Any]) -> Any:
         leaves = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}

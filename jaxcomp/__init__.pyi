@@ -26,8 +26,8 @@ from .optim.adafactor import scale_by_adafactor as scale_by_adafactor
 from .optim.axes import FactorAxes as FactorAxes
 from .optim.axes import factor_axes as factor_axes
 from .optim.rounding import stochastic_rounding as stochastic_rounding
-from .ptq.fallbacks import LayerReport as LayerReport
 from .ptq.quantize import quantize as quantize
+from .ptq.report import LayerReport as LayerReport
 from .qat.quantizers import fake_quantize as fake_quantize
 from .qat.quantizers import pack as pack
 from .qat.state import progress as progress

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 
+from jaxcomp import spelling
 from jaxcomp.cli import processes
-from jaxcomp.llm import api, malloc, options, progress, spelling
+from jaxcomp.llm import api, malloc, options, progress
 from jaxcomp.llm.io import files
 from jaxcomp.ptq.options import listed
+from jaxcomp.ptq.recipe import Recipe
 
 _FILES = "out", "calibration", "text"
 
@@ -36,7 +38,7 @@ def _keywords(args: argparse.Namespace, kind: type) -> dict[str, Any]:
 
 def _quantize(args: argparse.Namespace) -> str:
     keywords = _keywords(args, options.JobOptions)
-    options.JobOptions(**keywords).recipe()  # A mistake should not wait for the other hosts.
+    Recipe.of(options.JobOptions(**keywords))  # A mistake should not wait for other hosts.
     malloc.use_one_arena()  # Joining them starts threads.
     processes.start(args)
     report = api.quantize(args.model, args.out, **keywords)

@@ -11,7 +11,7 @@ from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.models import generation
 from jaxcomp.llm.options import GenerateOptions
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -23,7 +23,7 @@ def answer(checkpoint: Checkpoint, prompt: Prompt, options: GenerateOptions) -> 
         raise ValueError("The prompt is empty.")
     steps = generation.continuation(
         checkpoint.config,
-        checkpoint.params(),
+        checkpoint.lazy_params(),
         np.array([ids], np.int32),
         options.max_tokens,
         options.temperature,

@@ -35,8 +35,9 @@ from jaxcomp.llm.options import (
 )
 from jaxcomp.llm.results import Evaluation, Report
 from jaxcomp.llm.settings import Job
-from jaxcomp.llm.spelling import option
 from jaxcomp.ptq.options import takes
+from jaxcomp.ptq.recipe import Recipe
+from jaxcomp.spelling import option
 
 
 @takes(JobOptions)
@@ -63,7 +64,7 @@ def quantize(model: Model, out: str | os.PathLike[str], **options: Any) -> Repor
       The report, which also lies in `out`.
     """
     given = JobOptions(**options)
-    given.recipe()  # Refuses a bad recipe before any download.
+    Recipe.of(given)  # Refuses a bad recipe before any download.
     malloc.use_one_arena()
     if given.hosts not in (1, jax.process_count()):
         raise ValueError(
@@ -89,7 +90,7 @@ def plan(model: Model, **options: Any) -> Plan:
       **options: those of the command.
     """
     given = PlanOptions(**options)
-    given.recipe()  # Refuses a bad recipe before any download.
+    Recipe.of(given)  # Refuses a bad recipe before any download.
     malloc.use_one_arena()  # Planning may start the threads that `quantize` then uses.
     machine = limits.describe(given.platform, given.memory_limit, given.host_memory_limit)
     if given.devices is None and given.platform is None and machine.platform != "cpu":

@@ -8,8 +8,8 @@ import os
 import typing
 from collections.abc import Iterable
 
-from jaxcomp.llm.spelling import option
 from jaxcomp.ptq.options import RecipeOptions, described, listed
+from jaxcomp.spelling import option
 
 # A folder, or a name on the Hugging Face Hub.
 Model = str | os.PathLike[str]

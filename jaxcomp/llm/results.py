@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jaxcomp.llm import display
 from jaxcomp.llm.io.checksums import REPORT
-from jaxcomp.ptq.fallbacks import LayerReport
+from jaxcomp.ptq.report import LayerReport
 
 _MOST_NOTES = 5
 # The first number in a layer's name is its block's.

@@ -32,7 +32,7 @@ class Hidden(NamedTuple):
 
     config: Spec
     ends: Params
-    states: Sequence[jax.Array]
+    states: Sequence[jax.Array | np.ndarray]
 
 
 class Scores(NamedTuple):
@@ -127,7 +127,3 @@ def _measures(
             (best & reference_best).any(0),
         ]
     return jnp.stack(measures)
-
-
-def run_block(spec: Spec, params: Params, x: jax.Array, window: int | None) -> jax.Array:  # OLD
-    return decoder.run_block(spec.blocks[spec.windows.index(window)], params, x)

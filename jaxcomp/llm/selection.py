@@ -7,7 +7,7 @@ from jaxcomp.graph import paths
 from jaxcomp.llm.io import serving
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import LOG
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 
 def select(

@@ -1,27 +1,33 @@
 """What is to be quantized and how, with every default filled in. It takes only config.json."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.llm import selection
+from jaxcomp.llm.data import batching
 from jaxcomp.llm.io import serving, writer
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.models.dtypes import working_dtype
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.options import JobOptions
 from jaxcomp.llm.progress import LOG
-from jaxcomp.llm.spelling import option
 from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq.recipe import Recipe
+from jaxcomp.spelling import option
 
 # The default samples and length.
 _ON_A_CPU, _ON_AN_ACCELERATOR = (32, 512), (512, 2048)
 # In progress that 0.1.0 saved, the length of the text that a model wrote only to be scored on.
 _FIRST_RELEASE_LENGTH = 128
+# The room for one batch's forward pass on an accelerator, and the most tokens that are worth it.
+_FORWARD_BYTES, _MOST_BATCH_TOKENS = 2**31, 2**15
+# The correction is a regression on a layer's inputs, so it needs a few tokens for each of them.
+_CORRECTED_PER_INPUT, _LEAST_CORRECTED_SHARE = 4, 0.25
 
 
 class Machine(NamedTuple):
@@ -72,7 +78,7 @@ class Job:
         cls, checkpoint: Checkpoint, options: JobOptions, machine: Machine, servable: bool = True
     ) -> "Job":
         """Checks options against a model. Without `options.devices`, each host has one."""
-        spec, raw, recipe = checkpoint.config, checkpoint.raw_config, options.recipe()
+        spec, raw, recipe = checkpoint.config, checkpoint.raw_config, Recipe.of(options)
         if raw.get("quantization_config"):
             name = checkpoint.source.name
             raise ValueError(f"{name} is already quantized. Start from the float model.")
@@ -116,21 +122,7 @@ class Job:
         writer.choose(job.formats).check(spec, job.formats)
         return job
 
-    @classmethod
-    def of(  # OLD
-        cls,
-        checkpoint: Checkpoint,
-        recipe: Recipe,
-        machine: Machine,
-        *,
-        has_text: bool,
-        **rest: Any,
-    ) -> "Job":
-        given = {k: v for k, v in vars(recipe).items() if k != "implementation"} | rest
-        options = JobOptions(calibration=[] if has_text else None, **given)
-        return cls.from_options(checkpoint, options, machine)
-
-    @property
+    @functools.cached_property
     def formats(self) -> dict[str, Format]:
         """The format of each layer to quantize."""
         return {name: self.recipe.format_of(name, n) for name, (_, n) in self.chosen.items()}
@@ -144,8 +136,27 @@ class Job:
         """How many devices share each block."""
         return 1 if self.layer_parallel else self.devices
 
-    def token_bytes(self, held_out: bool) -> int:
-        """The most that one token's activations take while they wait for a layer."""
-        streams = 2 if held_out or self.recipe.correction else 1
+    @property
+    def batch_tokens(self) -> int:
+        """How many tokens a device takes at a time.
+
+        An accelerator takes as many as fit in a fixed room. A memory limit plays no part, since
+        the order of sums, and so the result's bytes, must not depend on it.
+        """
+        if (platform := self.machine.platform) == "cpu":
+            return batching.TOKENS
+        size = self.working_dtype.itemsize
+        each = max(block.forward_bytes(self.length, size, platform) for block in self.config.blocks)
+        return min(max(_FORWARD_BYTES // each, batching.TOKENS), _MOST_BATCH_TOKENS)
+
+    def correction_share(self, tokens: int) -> float:
+        """The share of this many calibration tokens that the float model also runs on."""
+        if not self.recipe.correction or not tokens:
+            return 0.0
+        least = _CORRECTED_PER_INPUT * max(inputs for _, inputs in self.chosen.values())
+        return min(max(_LEAST_CORRECTED_SHARE, least / tokens), 1.0)
+
+    def token_bytes(self, streams: int) -> int:
+        """The most that one token's activations take while they wait, in this many models."""
         width = max(block.waiting_width(streams) for block in self.config.blocks)
         return self.working_dtype.itemsize * (width + self.layer_parallel * self.config.hidden)

@@ -1,17 +1,19 @@
 """The number formats of post-training quantization, and how their scales are chosen."""
 
 import dataclasses
-import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcomp.numerics import counts, schemes
 from pallas_kernels.grids import FP8, INT4, INT8, Grid
 
-# The shares of a group's range that the search tries.
-_SHARES = np.linspace(1, 0.6, 21, dtype=np.float32)
+# The search tries shares of a group's range: these, and then the best one's two neighbours, twice.
+_COARSE = 1, 0.92, 0.84, 0.76, 0.68
+_FINE = 0.04, 0.02
 
 
 class Scales(NamedTuple):
@@ -55,7 +57,7 @@ class Format:
         """The bytes of an [outputs, inputs] weight as a `QuantizedArray`, with its scales."""
         (outputs, inputs), size = shape, np.dtype(dtype).itemsize
         scales = 1 if self.scales == "tensor" else outputs * self.groups(inputs)
-        codes = 4 * outputs * math.ceil(inputs * self.grid.bits / 32)
+        codes = outputs * counts.row_bytes(inputs, self.grid.bits)
         return codes + scales * (size + (not self.symmetric)) + size * (self.inputs == "tensor")
 
     def fit(self, weight: jax.Array, dtype: Any, importance: jax.Array | None = None) -> Scales:
@@ -85,8 +87,7 @@ class Format:
             error = groups - (grid.encode(groups, scale, zero) - zero) * scale
             return (error * error * importance.reshape(groups[0].shape)).sum(axes, keepdims=True)
 
-        shares = jnp.asarray(_SHARES)
-        best = 1.0 if importance is None else shares[jax.lax.map(loss, shares).argmin(0)]
+        best = 1.0 if importance is None else _search(loss, low.shape)
         scale, zero = (each[..., 0] for each in clipped(best))
         return Scales(scale.astype(dtype), None if self.symmetric else zero.astype(jnp.int8))
 
@@ -97,14 +98,25 @@ class Format:
         return scale, zero
 
 
+_GRIDS = {"int4": INT4, "int8": INT8, "fp8": FP8}
 SCHEMES = {
-    "w4a16": Format(INT4, "group"),
-    "w4a16-asym": Format(INT4, "group", symmetric=False),
-    "w8a16": Format(INT8, "group"),
-    "w8a8": Format(INT8, "channel", "token"),
-    "fp8": Format(FP8, "tensor", "tensor"),
-    "fp8-dynamic": Format(FP8, "channel", "token"),
+    name: Format(_GRIDS[each.grid], each.scales, each.inputs, each.symmetric)
+    for name, each in schemes.TABLE.items()
 }
+
+
+def _search(loss: Callable[[jax.Array], jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """Returns the share of each range that has the least loss, from coarse steps and fine ones."""
+    coarse = [(share, False) for share in _COARSE]
+    trials = jnp.array(coarse + [(sign * step, True) for step in _FINE for sign in (1, -1)])
+
+    def attempt(state: tuple[jax.Array, jax.Array], trial: jax.Array) -> tuple[Any, None]:
+        (best, least), share = state, trial[0] + trial[1] * state[0]
+        error = loss(share)
+        return (jnp.where(error < least, share, best), jnp.minimum(error, least)), None
+
+    start = jnp.ones(shape, jnp.float32), jnp.full(shape, jnp.inf, jnp.float32)
+    return jax.lax.scan(attempt, start, trials)[0][0]
 
 
 def _storable(scale: jax.Array, dtype: Any) -> jax.Array:

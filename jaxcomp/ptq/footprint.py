@@ -7,13 +7,10 @@ device, and their multiples are the ones that XLA's buffer assignment gives each
 
 from collections.abc import Sequence
 
-from jaxcomp.ptq import statistics
+from jaxcomp.numerics.formats import Format
+from jaxcomp.ptq import solver, statistics
 from jaxcomp.ptq.recipe import Recipe
 
-# The most weights that are joined by rows and solved at once.
-MOST_JOINED = 2**25
-# The share of the batches that the float model and the correction run on.
-CORRECTION_SHARE = 0.25
 # The passes over a weight, in elementwise operations, of plain rounding and of the scale search.
 _ROUNDING_PASSES, _SEARCH_PASSES = 2, 10
 
@@ -24,19 +21,14 @@ def hessian_share(inputs: int) -> float:
     return upper / inputs**2
 
 
-def solved_rows(outputs: Sequence[int], inputs: int) -> int:
+def solved_rows(format_: Format, outputs: Sequence[int], inputs: int, devices: int) -> int:
     """The most rows in one solve, given each layer's outputs."""
-    return sum(outputs) if sum(outputs) * inputs <= MOST_JOINED else max(outputs)
+    return sum(outputs) if solver.joins(format_, sum(outputs) * inputs, devices) else max(outputs)
 
 
 def drift_rows(recipe: Recipe, outputs: Sequence[int], inputs: int) -> int:
     """The rows of the correction's statistics, or 0 without correction."""
     return statistics.drift_rows(sum(outputs), inputs, len(outputs)) if recipe.correction else 0
-
-
-def corrected_batches(recipe: Recipe, batches: int) -> int:
-    """How many of the calibration batches also go through the float model."""
-    return min(max(round(batches * CORRECTION_SHARE), 1), batches) if recipe.correction else 0
 
 
 def batches_in_flight(platform: str) -> int:
@@ -86,8 +78,8 @@ def statistics_flops(*, inputs: int, drift: int, tokens: float, corrected_tokens
 
 
 def factoring_flops(recipe: Recipe, *, inputs: int) -> float:
-    """A Cholesky factor and its inverse."""
-    return 2 * inputs**3 / 3 if recipe.method == "gptq" else 0
+    """A Cholesky factor."""
+    return inputs**3 / 3 if recipe.method == "gptq" else 0
 
 
 def solver_flops(recipe: Recipe, *, outputs: int, inputs: int) -> float:

@@ -11,13 +11,9 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 from jaxcomp.numerics import schemes
-
-if TYPE_CHECKING:
-    from jaxcomp.ptq.recipe import Recipe
-    from pallas_kernels.backend import Implementation
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -138,7 +134,7 @@ def _entry(option: Option, indent: str) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecipeOptions:
-    """How to quantize, as the user gave it. `recipe` checks it and fills in the defaults."""
+    """How to quantize, as the user gave it. `Recipe.of` checks it and fills in the defaults."""
 
     scheme: str = described("w4a16", "the number format", choices=tuple(schemes.TABLE))
     method: str = described(
@@ -169,9 +165,3 @@ class RecipeOptions:
     damping: float = described(
         0.01, "what is added to the Hessian's diagonal, as a share of its mean", "D"
     )
-
-    def recipe(self, implementation: "Implementation | None" = None) -> "Recipe":
-        from jaxcomp.ptq.recipe import Recipe  # It imports JAX.
-
-        given = {each.name: getattr(self, each.name) for each in listed(RecipeOptions)}
-        return Recipe.of(**given, implementation=implementation)

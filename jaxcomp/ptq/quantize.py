@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -17,41 +18,41 @@ from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.layers.weights import Weights
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
+from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.ptq import engine, marking, padding, sharding
 from jaxcomp.ptq.engine import Batch
-from jaxcomp.ptq.fallbacks import LayerReport
-from jaxcomp.ptq.passes import Tracer
-from jaxcomp.ptq.recipe import GroupSize, Recipe
+from jaxcomp.ptq.options import RecipeOptions, takes
+from jaxcomp.ptq.recipe import Recipe
+from jaxcomp.ptq.report import LayerReport
+from jaxcomp.ptq.solver import Solver
+from jaxcomp.ptq.stages import Tracer
+from jaxcomp.ptq.store import BOTH, QUANTIZED, Address, DeviceStore
 from pallas_kernels.backend import Implementation
 
 _LOG = logging.getLogger("jaxcomp")
 
 
+@takes(RecipeOptions)
 def quantize(
     apply: Apply,
     params: PyTree,
     batches: Iterable[tuple[Any, ...]],
     *,
     mask: Iterable[Any] | Callable[..., Any] | Literal[True] | None = None,
-    scheme: str = "w4a16",
-    method: str = "gptq",
-    group_size: GroupSize = None,
-    fast: bool = False,
-    act_order: bool | None = None,
-    search: bool | None = None,
-    correction: float | None = None,
-    smooth: float | None = None,
-    damping: float = 0.01,
     exclude: str | Iterable[str] = (),
     report: Callable[[LayerReport], object] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     state: Any = None,
     implementation: Implementation | None = None,
+    **options: Any,
 ) -> tuple[Apply, PyTree]:
     """Quantizes dense, conv, scanned and expert layers, one after another in the order they run.
 
     A warning lists any matrix that is left float or falls back on a simpler method. If a mesh is
     set, or the arrays are on one, all its devices share the statistics and the solver.
+
+    >>> apply, packed = jaxcomp.quantize(model.apply, params, [(x1,), (x2,)], scheme="w4a16")
+    >>> y = jax.jit(apply)(packed, x)
 
     Args:
       apply: the model, `apply(params, *inputs, **kwargs)`.
@@ -62,39 +63,17 @@ def quantize(
         inputs, such as [examples] or [examples, positions]. A tuple gives each input its own, or
         None. `mask=True` says that nothing is padding. Without it, a batch that looks padded is
         refused.
-      scheme: "w4a16", "w4a16-asym", "w8a16", "w8a8", "fp8" or "fp8-dynamic".
-      method: "gptq", or "rtn" to round each weight to its nearest code.
-      group_size: how many inputs share a scale in the first three schemes, or "channel" for all.
-        By default each layer gets a size that fits it, which `summary` shows.
-      fast: skip the correction, and with it the float model's pass.
-      act_order: round the most active inputs first. On by default with GPTQ.
-      search: clip each range to the least weighted error. On by default with GPTQ.
-      correction: the share of earlier layers' error that each layer undoes. 0.5 with GPTQ,
-        except in the fp8 schemes.
-      smooth: SmoothQuant's alpha, or 0 for none. 0.5 for "w8a8", and otherwise 0.
-      damping: what is added to the Hessian's diagonal, as a share of its mean.
       exclude: patterns for layers that stay float, such as "Dense_0" or "head/*".
-      report: called for each matrix with a named tuple of `name`, `method`, `error`, `rtn_error`
-        and `note`. The errors are mean squares of its outputs.
+      report: called with a `LayerReport` for each matrix.
       kwargs: keyword arguments for `apply`.
       state: a mask over `params` that marks running state, such as BatchNorm's.
       implementation: forces a kernel: "reference", "gpu" or "tpu". By default the platform decides.
+      **options: those of the recipe.
 
     Returns:
       A function that is called like `apply`, and `params` with `QuantizedArray`s for weights.
     """
-    recipe = Recipe.of(
-        scheme,
-        method,
-        group_size=group_size,
-        fast=fast,
-        act_order=act_order,
-        search=search,
-        correction=correction,
-        smooth=smooth,
-        damping=damping,
-        implementation=implementation,
-    )
+    recipe = Recipe.of(RecipeOptions(**options), implementation)
     model = as_compressed("quantize", apply, params, state)
     if model.quantized or paths.packed(params):
         raise ValueError("This model is already quantized.")
@@ -119,20 +98,49 @@ def quantize(
     if recipe.needs_data and (masks := padding.masks_of(mask, used, graphs)):
         tracer = Tracer(marking.marked(model, model.state, chosen), model.state)
         used = [Inputs((x.args, x.kwargs, real), {}) for x, real in zip(used, masks, strict=True)]
-    streams = [Batch(inputs, inputs if recipe.correction else None) for inputs in used]
     with sharding.on_mesh_of(placed):
-        result = engine.run(tracer, recipe, params, streams, chosen)
-    for row in result.reports if report else ():
-        report(row)  # type: ignore[misc]
+        packed, rows = _solve(tracer, recipe, params, chosen, used)
+    if report is not None:
+        for row in rows:
+            report(row)
     notes = {
         n: f"it is left float, because {r}" for n, r in reasons.items() if n not in weights.biases
     }
-    if notes := notes | {row.name: row.note for row in result.reports if row.note}:
+    if notes := notes | {row.name: row.note for row in rows if row.note}:
         warnings.warn(f"Not everything was quantized as asked:{_listed(notes)}", stacklevel=2)
     model = dataclasses.replace(
         model, example=examples[0].abstract(), unquantized=left_float, implementation=implementation
     )
-    return model, paths.replace(params, result.packed)
+    return model, paths.replace(params, packed)
+
+
+def _solve(
+    tracer: Tracer,
+    recipe: Recipe,
+    params: PyTree,
+    chosen: Collection[str],
+    batches: list[Inputs],
+) -> tuple[dict[str, QuantizedArray], list[LayerReport]]:
+    """Runs the engine with all activations on the device, and the float model on every batch."""
+    traces = [tracer.trace(params, inputs) for inputs in batches]
+    solver, products = Solver(recipe, params), traces[0].weights.by_leaf()
+    repeated = [name for name in chosen if any(name in each.repeated for each in traces)]
+    once, packed = [name for name in chosen if name not in repeated], {}
+    if recipe.needs_data and repeated:
+        engine.solve_repeated(tracer, solver, params, repeated, batches)
+        packed = {name: solver.pack(products[name]) for name in repeated}
+        solver.substitute(packed)
+    if recipe.needs_data and once:
+        store = DeviceStore()
+        streams = BOTH if recipe.correction else QUANTIZED
+        for (number, inputs), stream in itertools.product(enumerate(batches), streams):
+            store.save(Address(number, stream), dict(enumerate(inputs.arrays())))
+        engine.run(tracer, solver, params, once, [Batch(x, streams) for x in batches], store)
+    elif once:  # With no statistics to gather, the model need not run.
+        for stage in tracer.stages(traces[0], once):
+            solver.solve(stage, None)
+    packed |= {name: solver.pack(products[name]) for name in chosen if name not in packed}
+    return packed, solver.reports
 
 
 def _inputs(batch: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
@@ -174,7 +182,9 @@ def _reasons(weights: Weights, recipe: Recipe) -> dict[str, str]:
         floating = jnp.issubdtype(product.data[0].dtype, jnp.floating)
         return None if floating else "its input is not floating-point"
 
-    found = {product.view.leaf: r for product in weights.enclosing if (r := obstacle(product))}
+    found = {
+        product.view.leaf: r for product in weights.products.values() if (r := obstacle(product))
+    }
     return found | weights.reasons
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Literal
 
 from jaxcomp.numerics.formats import SCHEMES, Format
+from jaxcomp.ptq.options import RecipeOptions
+from jaxcomp.spelling import option
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation
 
@@ -18,7 +20,10 @@ GroupSize = int | Literal["channel"] | None
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """See `jaxcomp.quantize`. `for_layers` or `for_row` chooses a `group_size` that is None."""
+    """See `jaxcomp.quantize`. `for_layers` or `format_of` chooses a `group_size` that is None.
+
+    A new field needs a default that changes no result, or saved progress could not be resumed.
+    """
 
     scheme: str
     method: str
@@ -31,35 +36,28 @@ class Recipe:
     implementation: Implementation | None
 
     @classmethod
-    def of(
-        cls,
-        scheme: str = "w4a16",
-        method: str = "gptq",
-        *,
-        group_size: GroupSize = None,
-        fast: bool = False,
-        act_order: bool | None = None,
-        search: bool | None = None,
-        correction: float | None = None,
-        smooth: float | None = None,
-        damping: float = 0.01,
-        implementation: Implementation | None = None,
-    ) -> "Recipe":
-        scheme = str(scheme).lower().replace("_", "-")  # Other tools write FP8_DYNAMIC.
+    def of(cls, options: RecipeOptions, implementation: Implementation | None = None) -> "Recipe":
+        scheme = str(options.scheme).lower().replace("_", "-")  # Other tools write FP8_DYNAMIC.
+        method, group_size, fast = options.method, options.group_size, options.fast
+        correction, smooth, damping = options.correction, options.smooth, options.damping
         if scheme not in SCHEMES:
             raise ValueError(f"Unknown scheme {scheme!r}. Choose from {', '.join(SCHEMES)}.")
         if method not in ("gptq", "rtn"):
             raise ValueError(f"Unknown method {method!r}. Choose gptq or rtn.")
         gptq = method == "gptq"
-        if not gptq and (fast or act_order or correction):
-            raise ValueError("fast, act-order and correction are options of gptq, not of rtn.")
+        if not gptq and (fast or options.act_order or correction):
+            names = [option(name) for name in ("fast", "act_order", "correction")]
+            raise ValueError("{}, {} and {} are options of gptq, not of rtn.".format(*names))
         if fast and correction:
-            raise ValueError("fast makes one pass, and correction needs two. Choose one of them.")
+            raise ValueError(
+                f"{option('fast')} makes one pass, and {option('correction')} needs two. "
+                "Choose one of them."
+            )
         for name, value in (("correction", correction), ("smooth", smooth)):
             if value is not None and not 0 <= value <= 1:
-                raise ValueError(f"{name} must be from 0 (off) to 1, not {value}.")
+                raise ValueError(f"{option(name)} must be from 0 (off) to 1, not {value}.")
         if not 0 < damping <= 1:
-            raise ValueError(f"damping must be above 0 and at most 1, not {damping}.")
+            raise ValueError(f"{option('damping')} must be above 0 and at most 1, not {damping}.")
         if group_size is not None and (scales := SCHEMES[scheme].scales) != "group":
             if group_size != scales:
                 raise ValueError(f"{scheme} has a scale per {scales}, so it takes no group size.")
@@ -76,8 +74,8 @@ class Recipe:
             scheme,
             method,
             group_size,
-            act_order=gptq if act_order is None else act_order,
-            search=gptq if search is None else search,
+            act_order=gptq if options.act_order is None else options.act_order,
+            search=gptq if options.search is None else options.search,
             correction=CORRECTION * corrects if correction is None else correction,
             smooth=SMOOTH * (scheme == "w8a8") if smooth is None else smooth,
             damping=damping,
@@ -100,10 +98,6 @@ class Recipe:
     def needs_data(self) -> bool:
         calibrated = self.format.inputs == "tensor"
         return self.method == "gptq" or self.search or self.smooth > 0 or calibrated
-
-    def groups(self, inputs: int) -> int:
-        """The number of scales in a row of this length."""
-        return inputs // self.group_size if isinstance(self.group_size, int) else 1
 
     def for_row(self, inputs: int) -> "Recipe":
         """Chooses the group size of one layer, unless there is one already."""

@@ -1,15 +1,20 @@
-"""Spreads calibration and the solver over all the devices of a mesh, whatever its axes are called.
+"""Shards calibration and the solver over all the devices of a mesh, whatever its axes are called.
 
 Without a mesh, everything here leaves its argument as it is.
 """
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
+
+from jaxcomp.graph.layers.matmul import Product
+
+T = TypeVar("T")
 
 
 def count() -> int:
@@ -21,14 +26,14 @@ def _along(axis: int) -> jax.P:
     return jax.P(*[None] * axis, jax.sharding.get_abstract_mesh().axis_names)
 
 
-def split(x: jax.Array, axis: int = 0) -> jax.Array:
+def shard(x: jax.Array, axis: int = 0) -> jax.Array:
     """Gives each device a slice of one axis or, if it does not divide, the whole."""
     if count() == 1 or x.shape[axis] % count():
-        return whole(x)
+        return replicate(x)
     return jax.lax.with_sharding_constraint(x, _along(axis % x.ndim))
 
 
-def whole(tree: Any) -> Any:
+def replicate(tree: Any) -> Any:
     """Gives each device a copy."""
     return tree if count() == 1 else jax.lax.with_sharding_constraint(tree, jax.P())
 
@@ -47,6 +52,37 @@ def by_rows(function: Callable[..., Any], shared: Any, *matrices: jax.Array) -> 
     mapped = jax.shard_map(function, in_specs=specs, out_specs=_along(0), check_vma=False)
     results = mapped(shared, *(padded(matrix, 0, "edge") for matrix in matrices))
     return jax.tree.map(lambda rows: rows[: len(matrices[0])], results)
+
+
+def megatron_axis(product: Product, shares_input: bool) -> int:
+    """The axis of a weight that tensor parallelism shards (Megatron, arXiv 1909.08053).
+
+    Layers that share an input are sharded by their outputs, and a lone one by its inputs.
+    """
+    return (product.outputs if shares_input else product.summed)[0]
+
+
+def megatron_product(
+    product: Product, axis: int, multiply: Callable[[jax.Array], jax.Array], x: jax.Array
+) -> jax.Array:
+    """Sends tokens, which are sharded by batch, to a weight that is sharded on `axis`, and back."""
+    x, (_, outputs, inputs) = shard(x), product.shape
+    y = multiply(shard(x, -1) if axis in product.summed else replicate(x))
+    return shard(y, -1 if outputs > 2 * inputs else 0)  # Wide outputs go back once they are merged.
+
+
+def in_turn(result: T) -> T:
+    """Waits for a result on a mesh of CPUs, where two programs with collectives can deadlock."""
+    if count() > 1 and jax.sharding.get_mesh().devices.flat[0].platform == "cpu":
+        jax.block_until_ready(result)
+    return result
+
+
+def placed_like(like: jax.Array, array: np.ndarray) -> jax.Array:
+    """Puts an array that every host has whole where another one is."""
+    if count() == 1:
+        return jax.device_put(array)
+    return jax.make_array_from_callback(array.shape, like.sharding, lambda index: array[index])
 
 
 def on_mesh_of(tree: Any) -> contextlib.AbstractContextManager[Any]:

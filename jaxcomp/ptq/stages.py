@@ -1,266 +1,220 @@
-"""Cuts a traced model into compiled segments, with a stop before each layer to be quantized.
+"""A model as a list of stages, each of which ends at the input of layers that are to be quantized.
 
-A batch that waits at a stop keeps only the values that later segments read. So all batches can be
-taken through the model side by side, and each operation runs once for each of them.
+Between stages a batch keeps only the values that later ones read. So all batches can go through
+the model side by side, and each operation runs once for each of them. A scan repeats the stages of
+its body, which are compiled once.
 """
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Generator, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.graph import pointwise, trace
-from jaxcomp.graph.evaluate import run_nodes
-from jaxcomp.graph.layers import matmul
+from jaxcomp.graph.inputs import Inputs, is_array
 from jaxcomp.graph.layers.matmul import Product
-from jaxcomp.graph.layers.weights import Weights
-from jaxcomp.graph.trace import Graph, Loop, Node, Value
-from jaxcomp.numerics.input_rounding import InputRounding
-from jaxcomp.ptq import marking, sharding, statistics, store
-
-# A leaf, and which layer of it if it is a stack.
-Key = tuple[str, tuple[int, ...]]
-# For each product of a stop: its weight operand, and what to do to its input.
-Reply = Sequence[tuple[jax.Array, InputRounding | None]]
-# Arrays by the values that they are, and replies by the products that they are for.
-_Scope = dict[Value | Product, Any]
+from jaxcomp.graph.layers.weights import Weights, find_weights
+from jaxcomp.graph.paths import PyTree
+from jaxcomp.graph.trace import Apply, Graph, Loop, Value, trace
+from jaxcomp.ptq import sharding
+from jaxcomp.ptq.segments import Cutter, Piece, Readers, Scan, Segment
 
 
-class Stop(NamedTuple):
-    """A batch that waits for the weights of the layers that read one tensor.
+class LayerKey(NamedTuple):
+    """A leaf, and which layer of it if it is a stack of layers."""
 
-    Attributes:
-      products: those layers.
-      keys: their names.
-      data: the first one's operands, other than its weight, and then its mark if it has one.
-      add: `statistics.add` for them, compiled.
-      operands: lays each one's stack of matrices out as its weight operand.
-      last: whether the model ends without another stop.
-    """
-
-    products: list[Product]
-    keys: list[Key]
-    data: list[Any]
-    add: Callable[..., statistics.Statistics]
-    operands: Callable[[list[list[jax.Array]]], list[jax.Array]]
-    last: bool
+    leaf: str
+    position: tuple[int, ...]
 
 
-Running = Generator[Stop, Reply, list[Any]]
+# A number names an activation of one batch. All batches share the other two: a leaf of the
+# parameters, by its name, and the `Operand` of a layer, by its key.
+Slot = int | str | LayerKey
+
+
+class Call(NamedTuple):
+    """`function(*reads)`, which returns the activations `writes`."""
+
+    function: Callable[..., Any]
+    reads: list[Slot]
+    writes: list[int]
 
 
 @dataclasses.dataclass
-class _Step:
-    reads: list[Value | Product]
-    writes: list[Value | Product]
-    # Maps the arrays read to those written, given the position of each enclosing loop.
-    run: Callable[[list[Any], dict[Loop, int]], Running]
-    keeps: frozenset[Value | Product] = frozenset()
-    is_stop: bool = False
+class Stage:
+    """The calls that take a batch to the input of some layers or, in the last stage, to the end.
+
+    Attributes:
+      readers: those layers, or None in the last stage.
+      keys: their names.
+      data: the slots of `readers.data`.
+      loads: the activations that it takes from earlier stages.
+      keeps: the slots that later stages read.
+    """
+
+    calls: list[Call]
+    readers: Readers | None = None
+    keys: list[LayerKey] = dataclasses.field(default_factory=list)
+    data: list[Slot] = dataclasses.field(default_factory=list)
+    loads: frozenset[int] = frozenset()
+    keeps: frozenset[Slot] = frozenset()
+
+    def run(
+        self, weights: Mapping[Slot, Any], loaded: Mapping[int, jax.Array]
+    ) -> tuple[dict[int, jax.Array], list[jax.Array]]:
+        """Returns the new activations that later stages read, and the layers' `data`."""
+        made: dict[Any, jax.Array] = {}
+        scope = collections.ChainMap[Any, Any](made, loaded, weights)  # type: ignore[arg-type]
+        for function, reads, writes in self.calls:
+            results = sharding.in_turn(function(*(scope[slot] for slot in reads)))
+            made.update(zip(writes, results, strict=True))
+        kept = {slot: array for slot, array in made.items() if slot in self.keeps}
+        return kept, [scope[slot] for slot in self.data]
 
 
-class Program:
-    """Runs some nodes, and stops before each product with one of the leaves `chosen`.
+@dataclasses.dataclass(eq=False)
+class Traced:
+    """A model on inputs of one shape."""
 
-    Products with a leaf in `alone` never share a stop. With `tensor_parallel`, the program itself
-    decides how all is sharded, which takes dense layers and activations that lead with the batch.
+    graph: Graph
+    weights: Weights
+
+    @functools.cached_property
+    def repeated(self) -> set[str]:
+        """The leaves that are read more than once, as in a recurrent network or a tied table."""
+        uses = collections.Counter(self.weights.uses())
+        return {leaf for (leaf, _), count in uses.items() if count > 1} | self.weights.shared
+
+
+class Tracer:
+    """Traces a model once for each shape of input. What it compiles serves all later calls.
+
+    Args:
+      apply: the model.
+      state: the leaves that are running state.
+      keep_outputs: whether the last stage computes the outputs, for a model that follows.
+      tensor_parallel: see `Cutter`.
     """
 
     def __init__(
         self,
-        body: Graph | Loop,
-        weights: Weights,
-        chosen: Collection[str],
-        alone: Collection[str],
+        apply: Apply,
+        state: frozenset[str] = frozenset(),
+        *,
+        keep_outputs: bool = False,
         tensor_parallel: bool = False,
     ) -> None:
-        self._inputs = (
-            body.inputs if isinstance(body, Loop) else [*body.leaves.values(), *body.inputs]
-        )
-        self._outputs = body.outputs
-        nodes = list(trace.operations(body.nodes))
-        self._products = {
-            node: product
-            for node in nodes
-            if (product := weights.products.get(node)) and product.view.leaf in chosen
-        }
-        self._marks = dict(marking.marks(nodes))
-        stops = _readers(nodes, list(self._products.values()), alone)
-        # As in Megatron, layers that share an input are split by outputs, and a lone one by inputs.
-        self._splits = {
-            product: (product.outputs if group[1:] else product.summed)[0]
-            for group in stops.values()
-            for product in group
-            if tensor_parallel
-        }
-        last = not isinstance(body, Loop)
+        self._apply, self._state = apply, state
+        self._keep_outputs, self._tensor_parallel = keep_outputs, tensor_parallel
+        self._traces: dict[Hashable, Traced] = {}
+        self._stages: dict[Hashable, list[Stage]] = {}
 
-        # From the end backwards, so that it is known what is still to be read.
-        self._steps: list[_Step] = []
-        live: dict[Value | Product, None] = dict.fromkeys(body.outputs)
-        pending: list[Node] = []
-        for node in reversed(nodes):
-            if node in weights.loops:
-                loop = weights.loops[node]
-                run = functools.partial(_iterate, loop, Program(loop, weights, chosen, alone))
-                self._prepend(self._segment(pending, live), live)
-                self._prepend(_Step([*node.inputs], [*node.outputs], run), live)
-                pending, last = [], False
-                continue
-            pending.insert(0, node)
-            if node in stops:
-                self._prepend(self._segment(pending, live), live)
-                self._prepend(self._stop(stops[node], last), live)
-                pending, last = [], False
-        self._prepend(self._segment(pending, live), live)
+    def trace(self, params: PyTree, inputs: Inputs) -> Traced:
+        leaves, structure = jax.tree.flatten((params, inputs.args, inputs.kwargs))
+        key = structure, *map(_signature, leaves)
+        if key not in self._traces:
+            graph = trace(self._apply, params, inputs)
+            self._traces[key] = Traced(graph, find_weights(graph, self._state))
+        return self._traces[key]
 
-    def run(
-        self,
-        arguments: list[Any],
-        counters: dict[Loop, int],
-        hold: Callable[[Any], Any] = lambda array: array,
-    ) -> Running:
-        """Returns the outputs. It empties `arguments`, so that they can be freed on the way.
-
-        Arguments may be `Held`, and `hold` may wrap what is computed likewise.
-        """
-        scope: _Scope = dict(zip(self._inputs, arguments, strict=True))
-        arguments.clear()
-        for step in self._steps:
-            running = step.run([_read(scope, key) for key in step.reads], counters)
-            scope = {key: array for key, array in scope.items() if key in step.keeps}
-            scope.update(
-                (key, array if step.is_stop else hold(array))
-                for key, array in zip(step.writes, (yield from running), strict=True)
-                if key in step.keeps
+    def stages(self, traced: Traced, chosen: Collection[str], share: bool = True) -> list[Stage]:
+        """Returns stages that end before the layers of the leaves `chosen`. See `Cutter`."""
+        if (key := (traced, frozenset(chosen), share)) not in self._stages:
+            graph = traced.graph
+            outputs = graph.outputs if self._keep_outputs else []
+            pieces = Cutter(traced.weights, chosen, share, self._tensor_parallel).cut(
+                graph, outputs
             )
-        return [_read(scope, value) for value in self._outputs]
-
-    def _prepend(self, step: _Step | None, live: dict[Value | Product, None]) -> None:
-        if step is not None:
-            step.keeps = frozenset(live)
-            self._steps.insert(0, step)
-            for key in step.writes:
-                live.pop(key, None)
-            live.update(dict.fromkeys(step.reads))
-
-    def _segment(self, nodes: list[Node], live: Collection[Value | Product]) -> _Step | None:
-        """Compiles those of the nodes whose results are read later."""
-        writes = [value for node in nodes for value in node.outputs if value in live]
-        needed, kept = dict.fromkeys(writes), list[Node]()
-        for node in reversed(nodes):
-            if any(value in needed for value in node.outputs):
-                kept.insert(0, node)
-                product = self._products.get(node)
-                needed |= dict.fromkeys(product.data if product else node.inputs)
-        if not kept:
-            return None
-        made = {value for node in kept for value in node.outputs}
-        values = [value for value in needed if value not in made and value.constant is None]
-        replied = [self._products[node] for node in kept if node in self._products]
-
-        @jax.jit
-        def segment(arrays: list[Any], replies: Reply) -> list[Any]:
-            hooks = {
-                product.node: functools.partial(self._multiply, product, *reply)
-                for product, reply in zip(replied, replies, strict=True)
-            }
-            inputs = [*values, *(product.weight for product in replied)]
-            results = run_nodes(kept, inputs, writes, [*arrays, *(w for w, _ in replies)], hooks)
-            return [*map(sharding.split, results)] if self._splits else results
-
-        def run(arrays: list[Any], _: dict[Loop, int]) -> Running:
-            yield from ()
-            return segment([*map(store.fetch, arrays[: len(values)])], arrays[len(values) :])
-
-        return _Step([*values, *replied], [*writes], run)
-
-    def _multiply(
-        self,
-        product: Product,
-        weight: jax.Array,
-        rounding: InputRounding | None,
-        run: Callable[[list[Any]], list[Any]],
-        operands: list[Any],
-    ) -> list[Any]:
-        operands[product.position], other = weight, 1 - product.position
-        if rounding is not None:
-            operands[other] = product.map_tokens(rounding, operands[other])
-        if (axis := self._splits.get(product)) is None:
-            return run(operands)
-        # The tokens go to the weights, and come back. Wide outputs come back once they are merged.
-        x, (_, outputs, inputs) = sharding.split(operands[other]), product.shape
-        operands[other] = sharding.split(x, -1) if axis in product.summed else sharding.whole(x)
-        (y,) = run(operands)
-        return [sharding.split(y, -1 if outputs > 2 * inputs else 0)]
-
-    def _stop(self, group: list[Product], last: bool) -> _Step:
-        add = jax.jit(functools.partial(statistics.add, group[0]), donate_argnums=0)
-
-        @jax.jit
-        def operands(stacks: list[list[jax.Array]]) -> list[jax.Array]:
-            laid = {p: p.operand(jnp.stack(stack)) for p, stack in zip(group, stacks, strict=True)}
-            return [
-                sharding.split(w, self._splits[p]) if self._splits else w for p, w in laid.items()
-            ]
-
-        def run(data: list[Any], counters: dict[Loop, int]) -> Running:
-            keys = [(product.view.leaf, product.index(counters)) for product in group]
-            return list((yield Stop(group, keys, data, add, operands, last)))
-
-        mark = self._marks.get(group[0].node)
-        return _Step([*group[0].data, *([mark] if mark else [])], [*group], run, is_stop=True)
+            self._stages[key] = _Unroller(graph).unroll(pieces, outputs)
+        return self._stages[key]
 
 
-def _read(scope: _Scope, key: Value | Product) -> Any:
-    return key.constant if isinstance(key, Value) and key.constant is not None else scope[key]
+def _signature(leaf: Any) -> Hashable:
+    if is_array(leaf):
+        return jax.typeof(leaf)
+    return (type(leaf), leaf) if isinstance(leaf, Hashable) else id(leaf)
 
 
-def _readers(
-    nodes: list[Node], found: list[Product], alone: Collection[str]
-) -> dict[Node, list[Product]]:
-    """Groups the products that see the same tokens, under the node of the first."""
-    # Each of several layers may cast the same tensor for itself.
-    sources: dict[Value, Hashable] = {}
-    for node in nodes:
-        if node.primitive in pointwise.IDENTITIES:
-            before, after = node.inputs[0], node.outputs[0]
-            source = sources.get(before, before)
-            sources[after] = source if before.dtype == after.dtype else (source, after.dtype)
+class _Unroller:
+    """Writes pieces out as stages, with a slot for each value in each step of each scan."""
 
-    def tokens_of(product: Product) -> Hashable:
-        if product.view.leaf in alone:
-            return product
-        if product.node.primitive == matmul.DENSE:
-            layout: Any = [product.input_axes(axes) for axes in (product.stacked, product.summed)]
-        else:
-            window = [product.weight.shape[axis] for axis in product.summed]
-            layout = product.node.params, product.summed, window
-        data = tuple(sources.get(value, value) for value in product.data)
-        return data, product.node.primitive, product.shape[::2], str(layout)
+    def __init__(self, graph: Graph) -> None:
+        self._slots: dict[Value | Product, Slot] = {v: name for name, v in graph.leaves.items()}
+        self._slots |= {value: slot for slot, value in enumerate(graph.inputs)}
+        self._unused: Iterator[int] = itertools.count(len(graph.inputs))
+        self._stages = [Stage([])]
 
-    groups: dict[Hashable, list[Product]] = {}
-    for product in found:
-        groups.setdefault(tokens_of(product), []).append(product)
-    return {group[0].node: group for group in groups.values()}
+    def unroll(self, pieces: list[Piece], outputs: list[Value]) -> list[Stage]:
+        self._add(pieces, {})
+        results = [*range(len(outputs))]
+        self._stages[-1].calls.append(Call(_same, [*map(self._slot, outputs)], results))
+        live = set[Slot](results)
+        for stage in reversed(self._stages):
+            stage.keeps, needed, calls = frozenset(live), set(stage.data), list[Call]()
+            live.difference_update(stage.keys)
+            for call in reversed(stage.calls):
+                if any(slot in live or slot in needed for slot in call.writes):
+                    calls.append(call)
+                    live.difference_update(call.writes)
+                    needed = needed.difference(call.writes).union(call.reads)
+            stage.calls = calls[::-1]
+            stage.loads = frozenset(slot for slot in needed if isinstance(slot, int))
+            live |= needed
+        return self._stages
+
+    def _add(self, pieces: list[Piece], counters: dict[Loop, int]) -> None:
+        for piece in pieces:
+            if isinstance(piece, Segment):
+                reads = [*map(self._slot, piece.reads)]
+                writes = self._call(piece.function, reads, len(piece.writes))
+                self._slots.update(zip(piece.writes, writes, strict=True))
+            elif isinstance(piece, Scan):
+                self._add_scan(piece, counters)
+            else:
+                stage = self._stages[-1]
+                stage.readers, stage.data = piece, [*map(self._slot, piece.data)]
+                stage.keys = [LayerKey(p.view.leaf, p.index(counters)) for p in piece.products]
+                self._slots.update(zip(piece.products, stage.keys, strict=True))
+                self._stages.append(Stage([]))
+
+    def _add_scan(self, scan: Scan, counters: dict[Loop, int]) -> None:
+        loop, steps = scan.loop, []
+        constants, carry, sliced = loop.split([*map(self._slot, loop.node.inputs)])
+        direction = -1 if loop.reverse else 1
+        for position in range(loop.length)[::direction]:
+            take = functools.partial(_take, position)
+            slices = [self._call(take, [slot])[0] for slot in sliced]
+            self._slots.update(zip(loop.inputs, constants + carry + slices, strict=True))
+            self._add(scan.pieces, counters | {loop: position})
+            results = [*map(self._slot, loop.outputs)]
+            carry = results[: len(carry)]
+            steps.append(results[len(carry) :])
+        stacks = [self._call(_stack, [*each[::direction]])[0] for each in zip(*steps, strict=True)]
+        self._slots.update(zip(loop.node.outputs, carry + stacks, strict=True))
+
+    def _call(self, function: Callable[..., Any], reads: list[Slot], results: int = 1) -> list[int]:
+        writes = list(itertools.islice(self._unused, results))
+        self._stages[-1].calls.append(Call(function, reads, writes))
+        return writes
+
+    def _slot(self, read: Value | Product) -> Slot:
+        if isinstance(read, Value) and read.constant is not None:
+            return self._call(functools.partial(_same, read.constant), [])[0]
+        return self._slots[read]
 
 
-def _iterate(loop: Loop, body: Program, operands: list[Any], counters: dict[Loop, int]) -> Running:
-    """Runs a scan one step at a time, so that each of its layers sees the last one quantized."""
-    constants, carry, sliced = loop.split([*map(store.fetch, operands)])
-    size, direction = len(carry), -1 if loop.reverse else 1
-    steps = []
-    for position in range(loop.length)[::direction]:
-        arguments = [*constants, *carry, *_take(sliced, position)]
-        results = yield from body.run(arguments, counters | {loop: position})
-        carry = results[:size]
-        steps.append(results[size:])
-    return [*carry, *(jnp.stack(parts[::direction]) for parts in zip(*steps, strict=True))]
+def _same(*arrays: Any) -> tuple[Any, ...]:
+    return arrays
 
 
 @jax.jit
-def _take(arrays: list[jax.Array], position: int) -> list[jax.Array]:
-    return [array[position] for array in arrays]
+def _take(position: int, array: jax.Array) -> list[jax.Array]:
+    return [array[position]]
+
+
+def _stack(*arrays: jax.Array) -> list[jax.Array]:
+    return [jnp.stack(arrays)]

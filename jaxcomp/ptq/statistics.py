@@ -1,6 +1,15 @@
-"""What calibration learns about the tokens that a layer reads."""
+"""What calibration learns about the tokens that a layer reads.
 
+X is what the quantized model feeds the layer, as [tokens, inputs]. Every array leads with the stack
+of matrices: the experts, or the groups of a convolution. While batches are added, each device has
+a stack of its own, and they lie one after another.
+"""
+
+import dataclasses
+import functools
 import itertools
+import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -8,34 +17,55 @@ import jax.numpy as jnp
 
 from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.ptq import sharding
+from jaxcomp.ptq.segments import Readers
 
-_STRIP, _MOST_STRIPS = 192, 8
+_STRIP, _MOST_STRIPS = 64, 8
 
 
-class Statistics(NamedTuple):
-    """Sums over tokens, for each matrix of a stack. X is what the quantized model feeds the layer.
-
-    Until `combined`, each device has a stack of its own, and they lie one after another.
+class Moments(NamedTuple):
+    """Sums over all tokens.
 
     Attributes:
       strips: horizontal strips of the Hessian XᵀX, each from the diagonal rightwards. The rest
         follows by symmetry.
-      drift: D = (X_float - X)ᵀX, or None if the float model is not run. If it has fewer rows than
-        columns it is W D, for the one weight W that reads X.
-      peaks: the largest magnitude of each feature.
+      absmax: the largest magnitude of each feature.
       tokens: how many are neither padding nor all zero.
     """
 
     strips: list[jax.Array]
-    drift: jax.Array | None
-    peaks: jax.Array
+    absmax: jax.Array
     tokens: jax.Array
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["sums", "tokens"], meta_fields=["projected"]
+)
+@dataclasses.dataclass(frozen=True)
+class Drift:
+    """D = (X_float - X)ᵀX, summed over the tokens that the float model ran on.
+
+    Attributes:
+      sums: D or, if `projected`, W D for the one weight W that reads X.
+      tokens: how many there were.
+    """
+
+    sums: jax.Array
+    tokens: jax.Array
+    projected: bool
+
+
+class Totals(NamedTuple):
+    """The finished statistics. Without the correction there is no drift."""
+
+    moments: Moments
+    drift: Drift | None
+
+
 def edges(inputs: int) -> list[tuple[int, int]]:
-    """The rows of each strip."""
-    count = min(max(inputs // _STRIP, 1), _MOST_STRIPS)
-    return list(itertools.pairwise(inputs * i // count for i in range(count + 1)))
+    """The rows of each strip. More strips take fewer products, but each runs less well."""
+    units = max(inputs // _STRIP, 1)
+    count = min(math.isqrt(units), _MOST_STRIPS)
+    return list(itertools.pairwise([*(units * i // count * _STRIP for i in range(count)), inputs]))
 
 
 def drift_rows(outputs: int, inputs: int, readers: int) -> int:
@@ -43,84 +73,136 @@ def drift_rows(outputs: int, inputs: int, readers: int) -> int:
     return outputs if readers == 1 and 2 * outputs < inputs else inputs
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def empty(stack: int, n: int, drift_rows: int) -> Statistics:
-    def zeros(*shape: int) -> jax.Array:
-        return sharding.split(jnp.zeros((sharding.count() * stack, *shape), jnp.float32))
+@dataclasses.dataclass(frozen=True)
+class _Tokens:
+    """Finds X in a product's data. Products with one layout are equal, and so compiled once."""
 
-    strips = [zeros(stop - start, n - start) for start, stop in edges(n)]
-    return Statistics(strips, zeros(drift_rows, n) if drift_rows else None, zeros(n), zeros())
+    layout: Hashable
+    product: Product = dataclasses.field(compare=False)
+
+    def __call__(self, data: list[jax.Array], marked: list[jax.Array]) -> jax.Array:
+        """Returns a stack for each device, with its share of the tokens. Padding becomes zero."""
+        count = len(self.product.data)
+        x = self.product.tokens(*data[:count])
+        if marked[count:]:
+            x = jnp.where(marked[-1][..., None], x, 0)
+        stack, _, n = x.shape
+        shares = sharding.padded(x, 1).reshape(stack, sharding.count(), -1, n).swapaxes(0, 1)
+        return sharding.shard(shares.reshape(-1, *shares.shape[2:]))
+
+
+class Statistics:
+    """The running sums for the layers that read one tensor. No call waits for the device.
+
+    Args:
+      shape: the `Product.shape` of one of them.
+      meshes: the devices. Each sums its own tokens, and sends nothing until `finish`.
+      corrects: whether the drift is gathered, from the batches that come with float inputs.
+      projection: the stack of W, to gather W D in place of D.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        meshes: sharding.Meshes,
+        corrects: bool,
+        projection: jax.Array | None,
+    ) -> None:
+        self._shape, self._meshes = shape, meshes
+        self._corrects, self._projection = corrects, projection
+        self._moments: Moments | None = None
+        self._drift: Drift | None = None
+
+    def add(
+        self, readers: Readers | None, data: list[jax.Array], floats: list[jax.Array] | None
+    ) -> None:
+        """Adds a batch, given `readers.data` in the quantized model and perhaps the float one."""
+        assert readers is not None
+        (stack, outputs, n), tokens = self._shape, _Tokens(readers.layout, readers.products[0])
+        data, floats = self._meshes.inward((data, floats))
+        with self._meshes.automatic():
+            if self._moments is None:
+                self._moments = no_moments(stack, n)
+            self._moments = sharding.in_turn(add_moments(tokens, self._moments, data))
+            if self._corrects and floats is not None:
+                if self._drift is None:
+                    projected = self._projection is not None
+                    self._drift = no_drift(stack, outputs if projected else n, n, projected)
+                drift = add_drift(tokens, self._drift, data, floats, self._projection)
+                self._drift = sharding.in_turn(drift)
+
+    def finish(self) -> Totals | None:
+        """Gives up the sums of all devices together, or None if no batch was added."""
+        moments, drift = self._moments, self._drift
+        self._moments = self._drift = self._projection = None
+        if moments is None:
+            return None
+        if sharding.count() == 1:
+            return Totals(moments, drift)
+        with self._meshes.automatic():
+            return sharding.in_turn(combined(moments, drift))
+
+
+def _zeros(stack: int, *shape: int) -> jax.Array:
+    return sharding.shard(jnp.zeros((sharding.count() * stack, *shape), jnp.float32))
+
+
+@jax.jit(static_argnums=(0, 1))
+def no_moments(stack: int, n: int) -> Moments:
+    strips = [_zeros(stack, stop - start, n - start) for start, stop in edges(n)]
+    return Moments(strips, _zeros(stack, n), _zeros(stack))
+
+
+@jax.jit(static_argnums=(0, 1, 2, 3))
+def no_drift(stack: int, rows: int, n: int, projected: bool) -> Drift:
+    return Drift(_zeros(stack, rows, n), _zeros(stack), projected)
 
 
 def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, a, b, precision="highest", preferred_element_type=jnp.float32)
 
 
-def _shared_out(tokens: jax.Array) -> jax.Array:
-    """Turns [stack, tokens, inputs] into a stack for each device, with its share of the tokens."""
-    stack, _, n = tokens.shape
-    shares = sharding.padded(tokens, 1).reshape(stack, sharding.count(), -1, n).swapaxes(0, 1)
-    return sharding.split(shares.reshape(-1, *shares.shape[2:]))
-
-
-def add(
-    product: Product,
-    total: Statistics,
-    data: list[jax.Array],
-    exact: list[jax.Array] | None,
-    weights: jax.Array | None,
-) -> Statistics:
-    """Adds a batch. Each device sums its own tokens, and sends nothing.
-
-    Args:
-      product: one of the layers that read the tensor.
-      total: the sums so far.
-      data: the product's `data` in the quantized model. If some tokens are padding, booleans
-        follow as [stack or 1, tokens], which are True for the others.
-      exact: the same in the float model, if the drift is gathered.
-      weights: the stack of W, if the drift is W D.
-    """
-    count = len(product.data)
-
-    def real_tokens(operands: list[jax.Array]) -> jax.Array:
-        tokens = product.tokens(*operands[:count])
-        return _shared_out(jnp.where(data[-1][..., None], tokens, 0) if data[count:] else tokens)
-
-    x = real_tokens(data)
+@jax.jit(static_argnums=0, donate_argnums=1)
+def add_moments(tokens: _Tokens, total: Moments, data: list[jax.Array]) -> Moments:
+    x = tokens(data, data)
     strips = [
         strip + _product("sti,stj->sij", x[..., start:stop], x[..., start:])
         for strip, (start, stop) in zip(total.strips, edges(x.shape[-1]), strict=True)
     ]
-    drift = total.drift
-    if drift is not None and exact is not None:
-        error = real_tokens(exact) - x
-        if weights is not None:
-            error = _product(
-                "dstn,smn->dstm", error.reshape(-1, len(weights), *x.shape[1:]), weights
-            )
-            error = error.reshape(*x.shape[:2], -1).astype(x.dtype)
-        drift += _product("sti,stj->sij", error, x)
-    peaks = jnp.maximum(total.peaks, abs(x).max(1).astype(jnp.float32))
-    tokens = total.tokens + x.any(2).sum(1, jnp.float32)
-    return jax.tree.map(sharding.split, Statistics(strips, drift, peaks, tokens))
+    absmax = jnp.maximum(total.absmax, abs(x).max(1).astype(jnp.float32))
+    count = total.tokens + x.any(2).sum(1, jnp.float32)
+    return jax.tree.map(sharding.shard, Moments(strips, absmax, count))
 
 
-def combined(total: Statistics) -> Statistics:
-    """Adds up the devices' sums. This is the only time that they cross between devices."""
-    return total if sharding.count() == 1 else _combined(total)
+@jax.jit(static_argnums=0, donate_argnums=1)
+def add_drift(
+    tokens: _Tokens,
+    total: Drift,
+    data: list[jax.Array],
+    floats: list[jax.Array],
+    weights: jax.Array | None,
+) -> Drift:
+    x = tokens(data, data)
+    error = tokens(floats, data) - x
+    if weights is not None:
+        error = _product("dstn,smn->dstm", error.reshape(-1, len(weights), *x.shape[1:]), weights)
+        error = error.reshape(*x.shape[:2], -1).astype(x.dtype)
+    sums = total.sums + _product("sti,stj->sij", error, x)
+    count = total.tokens + x.any(2).sum(1, jnp.float32)
+    return jax.tree.map(sharding.shard, Drift(sums, count, total.projected))
 
 
 @jax.jit
-def _combined(total: Statistics) -> Statistics:
-    parts = jax.tree.map(lambda part: part.reshape(sharding.count(), -1, *part.shape[1:]), total)
-    # Each device's peaks travel in a slot of their own, so that one sum carries everything.
-    slots = parts.peaks[:, None] * jnp.eye(sharding.count())[..., None, None]
-    sums = jax.tree.map(lambda part: sharding.whole(part.sum(0)), parts._replace(peaks=slots))
-    sums = sums._replace(peaks=sums.peaks.max(0))
-    result = sharding.whole(sums)
-    if sums.drift is not None and sums.drift.shape[1] < sums.drift.shape[2]:
-        return result._replace(drift=sharding.split(sums.drift, 1))
-    return result
+def combined(moments: Moments, drift: Drift | None) -> Totals:
+    """Adds up the devices' sums. This is the only time that they cross between devices."""
+    devices = sharding.count()
+    moments, drift = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), (moments, drift))
+    # Each device's absmax travels in a slot of its own, so that one sum carries everything.
+    moments = moments._replace(absmax=moments.absmax[:, None] * jnp.eye(devices)[..., None, None])
+    moments, drift = jax.tree.map(lambda x: sharding.replicate(x.sum(0)), (moments, drift))
+    if drift is not None and drift.projected:
+        drift = dataclasses.replace(drift, sums=sharding.shard(drift.sums, 1))
+    return Totals(sharding.replicate(moments._replace(absmax=moments.absmax.max(0))), drift)
 
 
 def hessian(strips: list[jax.Array]) -> jax.Array:
@@ -128,3 +210,8 @@ def hessian(strips: list[jax.Array]) -> jax.Array:
     n = strips[0].shape[-1]
     upper = jnp.concat([jnp.pad(strip, [(0, 0), (n - strip.shape[-1], 0)]) for strip in strips])
     return jnp.where(jnp.tri(n, dtype=bool), upper.T, upper)
+
+
+def diagonal(strips: list[jax.Array]) -> jax.Array:
+    """Returns the diagonal of one Hessian."""
+    return jnp.concat([strip.diagonal() for strip in strips])

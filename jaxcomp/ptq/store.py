@@ -1,38 +1,51 @@
-"""Activations that can wait somewhere other than on the device."""
+"""Where the activations of all batches wait while a layer is solved."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple, Protocol
 
 import jax
 
-
-class Stored(Protocol):
-    def load(self) -> jax.Array: ...
-
-
-Store = Callable[[jax.Array], Stored]
+Stream = Literal["quantized", "float"]
+QUANTIZED: tuple[Stream, ...] = ("quantized",)
+BOTH: tuple[Stream, ...] = ("quantized", "float")
 
 
-class Held:
-    """An array that is on the device from `get` until `rest`. It is stored only once."""
+class Address(NamedTuple):
+    """One batch in one of the two models: the one quantized so far, or the float one."""
 
-    def __init__(
-        self, like: Any, *, array: jax.Array | None = None, stored: Stored | None = None
+    batch: int
+    stream: Stream
+
+
+class ActivationStore(Protocol):
+    """Owns the arrays of each address, by slot. Before and after a model, slot i is its array i."""
+
+    def prefetch(self, address: Address, slots: Collection[int]) -> None:
+        """Says that these will be loaded next."""
+
+    def load(self, address: Address, slots: Collection[int]) -> dict[int, jax.Array]:
+        """Returns these on the device."""
+
+    def save(
+        self, address: Address, arrays: Mapping[int, jax.Array], keep: Collection[int] = ()
     ) -> None:
-        self.like = jax.ShapeDtypeStruct(like.shape, like.dtype)
-        self._array = array
-        self.stored: Any = stored
-
-    def get(self) -> jax.Array:
-        if self._array is None:
-            self._array = self.stored.load()
-        return self._array
-
-    def rest(self, store: Store) -> None:
-        if self.stored is None:
-            self.stored = store(self.get())
-        self._array = None
+        """Adds arrays, without waiting for them, and frees the earlier ones but for `keep`."""
 
 
-def fetch(value: Any) -> Any:
-    return value.get() if isinstance(value, Held) else value
+class DeviceStore:
+    """The `ActivationStore` that leaves every array where it is."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[Address, dict[int, jax.Array]] = {}
+
+    def prefetch(self, address: Address, slots: Collection[int]) -> None:
+        pass
+
+    def load(self, address: Address, slots: Collection[int]) -> dict[int, jax.Array]:
+        return {slot: self._arrays[address][slot] for slot in slots}
+
+    def save(
+        self, address: Address, arrays: Mapping[int, jax.Array], keep: Collection[int] = ()
+    ) -> None:
+        earlier = self._arrays.get(address, {})
+        self._arrays[address] = {s: x for s, x in earlier.items() if s in keep} | dict(arrays)

@@ -35,11 +35,6 @@ class Weights:
         """The scans that hold any of the products."""
         return {loop.node: loop for product in self.products.values() for loop in product.loops}
 
-    @functools.cached_property
-    def enclosing(self) -> dict[Product, tuple[Loop, ...]]:
-        """The scans around each product."""
-        return {product: product.loops for product in self.products.values()}
-
     def by_leaf(self) -> dict[str, Product]:
         """The first product of each weight."""
         first: dict[str, Product] = {}
@@ -49,7 +44,8 @@ class Weights:
 
     def uses(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Yields the leaf and the layer of it, for each time that a product runs."""
-        for product, loops in self.enclosing.items():
+        for product in self.products.values():
+            loops = product.loops
             for positions in itertools.product(*(range(loop.length) for loop in loops)):
                 yield product.view.leaf, product.index(dict(zip(loops, positions, strict=True)))
 

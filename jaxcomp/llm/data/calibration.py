@@ -15,7 +15,7 @@ from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.options import Text
 from jaxcomp.llm.progress import LOG, Track
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 HELD_OUT = 4
 # The most tokens in each of the texts that a model writes to be scored on.

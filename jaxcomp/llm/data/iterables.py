@@ -51,7 +51,8 @@ def records(found: Iterable[Any]) -> Iterator[Record]:
         place = f"Item {number} of {NAME}"
         if _is_batch(item):
             yield from ((place, row) for row in item)
-        elif isinstance(item, dict) and _is_batch(ids := item.get(layouts.TOKENS)):
+        elif isinstance(item, dict) and _is_batch(item.get(layouts.TOKENS)):
+            ids = item[layouts.TOKENS]
             masks = item.get(layouts.MASK) or [None] * len(ids)
             if len(masks) != len(ids):
                 raise ValueError(f"{place}: `{layouts.MASK}` needs a row for each row of ids.")

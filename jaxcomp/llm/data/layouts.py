@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 Fields = dict[str, Any]
 TOKENS, MASK = "input_ids", "attention_mask"

@@ -13,7 +13,7 @@ from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io import files
 from jaxcomp.llm.options import Text
 from jaxcomp.llm.progress import LOG
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 # Tokens near the point where a text was cut may not be those of the whole text.
 _MARGIN = 1024

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxcomp.llm.io import checksums, files
 from jaxcomp.llm.io.checksums import REPORT
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 # The key that marks the report of `save`.
 SAVED = "saved"

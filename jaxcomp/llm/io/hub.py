@@ -10,7 +10,7 @@ from typing import Any
 from jaxcomp.llm.io import files
 from jaxcomp.llm.io.checksums import REPORT
 from jaxcomp.llm.progress import LOG
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 # The small files that come with the config. Saved progress holds a digest of them.
 ESSENTIALS = (

@@ -5,39 +5,34 @@ import functools
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jax.typing import DTypeLike
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import Compressed
-from jaxcomp.graph.trace import Apply
 from jaxcomp.llm.io import compressed_tensors, safetensors
 from jaxcomp.llm.io.compressed_tensors import Shapes
 from jaxcomp.llm.io.hub import Source
 from jaxcomp.llm.io.safetensors import Tensor
-from jaxcomp.llm.models import decoder, spec
+from jaxcomp.llm.models import spec
 from jaxcomp.llm.models.dense import Flat, Leaf, Params
 from jaxcomp.llm.progress import LOG
-from jaxcomp.llm.spelling import option
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
+from jaxcomp.spelling import option
 
-EMBEDDING = "model.embed_tokens.weight"  # OLD
 _FLOATS = jnp.float32, jnp.bfloat16, jnp.float16
-
-
-def prefix(number: int) -> str:  # OLD
-    return f"model.layers.{number}."
 
 
 def nest(flat: Flat) -> Params:
     """Nests tensors by the pieces of their dotted names."""
-    return traverse_util.unflatten_dict(dict(flat), sep=".")
+    tree: Params = {}  # Flax has this, but takes most of a second to import.
+    for name, leaf in flat.items():
+        *parents, last = name.split(".")
+        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[last] = leaf
+    return tree
 
 
 class Checkpoint:
@@ -126,13 +121,6 @@ class Checkpoint:
         """Whether it has a head. A model that was saved for its embeddings may not."""
         return self.config.tied or self.config.head in self.tensors
 
-    def quantized_config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the config.json of a quantized copy."""
-        raw = {key: v for key, v in self.raw_config.items() if key != "transformers_weights"}
-        if self.config.tied and self.config.head in self.tensors:
-            raw["tie_word_embeddings"] = False  # vLLM would skip a head that differs.
-        return raw | {"quantization_config": settings}
-
     @property
     def dtype(self) -> np.dtype:
         return self.tensors[self.config.embedding].dtype
@@ -218,26 +206,6 @@ def _compare(
             raise ValueError(f"{problem} {name} has the shape {actual.shape}, not {shape}.")
         if actual.dtype not in dtypes.get(name, _FLOATS):
             raise ValueError(f"{problem} {name} is {actual.dtype}.")
-
-
-def load(model: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> tuple[Apply, Params]:
-    """Loads a float or compressed-tensors checkpoint of Llama, Mistral, Qwen2 or Qwen3.
-
-    Args:
-      model: a folder, or a name on the Hugging Face Hub.
-      dtype: what to hold float weights in, and so to compute in. By default, as they are stored.
-
-    Returns:
-      `apply(params, tokens)`, which maps [batch, positions] token ids to float32 logits, and its
-      parameters. They are nested by their Hugging Face names, without "model", as in
-      `params["layers"][0]["mlp"]["up_proj"]["weight"]`. Quantized weights are `QuantizedArray`s.
-    """
-    checkpoint = Checkpoint(model)
-    params = checkpoint.params()
-    if dtype is not None:
-        params = cast(params, dtype)
-    apply = functools.partial(decoder.model, checkpoint.config)
-    return apply if checkpoint.scheme is None else Compressed(apply), params
 
 
 def cast(params: Params, dtype: DTypeLike) -> Params:

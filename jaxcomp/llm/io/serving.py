@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import LOG
-from jaxcomp.llm.spelling import option
 from jaxcomp.ptq.recipe import Recipe
+from jaxcomp.spelling import option
 
 # Those that its Marlin kernel takes, beside a scale per channel.
 GROUP_SIZES = 128, 64, 32

@@ -18,7 +18,7 @@ from jaxcomp.llm.io import checksums, destination, files, safetensors
 from jaxcomp.llm.io.checksums import REPORT
 from jaxcomp.llm.io.files import write_json
 from jaxcomp.llm.io.hub import INDEX, Source
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 FOLDERS = "model", "shards", "replaced"
 _CONFIG, _COPIED = "config.json", "copied.json"
@@ -184,6 +184,3 @@ class Staging:
         """Moves the finished checkpoint to `out`. If that fails, `out` is put back as it was."""
         shutil.rmtree(self._replaced, ignore_errors=True)
         destination.publish(self._folder, out, self._replaced)
-
-
-Draft = Staging

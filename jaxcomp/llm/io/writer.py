@@ -12,7 +12,7 @@ from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.models.dense import Flat, Leaf
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.numerics.formats import Format
-from jaxcomp.ptq.fallbacks import LayerReport
+from jaxcomp.ptq.report import LayerReport
 
 
 class Writer(Protocol):

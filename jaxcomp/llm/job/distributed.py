@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxcomp.graph import hosts
 from jaxcomp.llm.io.safetensors import Tensor
+from jaxcomp.spelling import option
 
 
 def connect() -> int:
@@ -26,26 +27,30 @@ def unjoined(count: int) -> str:
     return (
         f"This is one of the {count} hosts of a pod, and they have not been joined. Run the "
         f"command on each with --hosts {count}, its own --host-index, and as --coordinator the "
-        "ADDRESS:PORT of host 0."
+        "ADDRESS:PORT of host 0. In Python, call jax.distributed.initialize first."
     )
 
 
-def choose_devices(count: int | None) -> list[Any]:
+def choose_devices(count: int | None) -> list[jax.Device]:
     """Takes as many from each host. By default that is all its accelerators, or one CPU device."""
     sharers, present = jax.process_count(), jax.device_count()
     count = count or (sharers if jax.default_backend() == "cpu" else present)
     if count > present:
-        raise ValueError(f"--devices is {count}, but JAX finds {present}.")
+        raise ValueError(f"{option('devices')} is {count}, but JAX finds {present}.")
     if count % sharers:
         raise ValueError(f"{sharers} hosts cannot share {count} devices evenly.")
     return [d for host in range(sharers) for d in jax.local_devices(host)[: count // sharers]]
 
 
 class Cluster:
-    """Devices that split every array by its first axis. A lone one is JAX's default device."""
+    """Devices that split every array by its first axis.
 
-    def __init__(self, devices: list[Any]) -> None:
+    A lone one is JAX's default device, unless it is `pinned`.
+    """
+
+    def __init__(self, devices: list[jax.Device], pinned: bool = False) -> None:
         self.mesh = Mesh(np.array(devices), ("devices",)) if len(devices) > 1 else None
+        self._pinned = devices[0] if pinned else None
 
     def in_force(self) -> contextlib.AbstractContextManager[Any]:
         return jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
@@ -53,7 +58,7 @@ class Cluster:
     def read(self, tensor: Tensor) -> jax.Array:
         """Reads only the rows that this host's devices hold. A vector goes to all of them."""
         if self.mesh is None:
-            return jax.device_put(tensor.read()).block_until_ready()
+            return self.put(tensor.read()).block_until_ready()
         splits = len(tensor.shape) > 1 and tensor.shape[0] % self.mesh.size == 0
         sharding = NamedSharding(self.mesh, jax.P("devices") if splits else jax.P())
 
@@ -65,7 +70,8 @@ class Cluster:
     def put(self, rows: np.ndarray) -> jax.Array:
         """Returns the array of which these are this host's rows."""
         if self.mesh is None:
-            return jax.device_put(rows)
+            with jax.default_device(self._pinned):
+                return jax.device_put(rows)
         sharding = NamedSharding(self.mesh, jax.P("devices"))
         return jax.make_array_from_process_local_data(sharding, rows)
 

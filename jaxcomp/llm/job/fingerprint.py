@@ -1,6 +1,7 @@
 """What tells one job from another, so that a run goes on only from its own progress."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,33 +12,57 @@ from jaxcomp.llm.io import files
 from jaxcomp.llm.io.files import digest_json as digest
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.settings import Job
+from jaxcomp.spelling import option
 
 
 def settings(job: Job) -> dict[str, Any]:
-    return {k: v for k, v in dataclasses.asdict(job.recipe).items() if k != "implementation"}
+    """The recipe's fields, but for those at a default.
+
+    A new field has the default that keeps results as they were. So it leaves every earlier
+    fingerprint as it is, and strands no progress.
+    """
+    values = {field: getattr(job.recipe, field.name) for field in dataclasses.fields(job.recipe)}
+    return {
+        field.name: value
+        for field, value in values.items()
+        if field.name != "implementation" and value != field.default
+    }
 
 
 def of(job: Job, checkpoint: Checkpoint, data: Calibration | None, seed: int) -> dict[str, Any]:
-    """All that decides the result's bytes, under the names that a user knows it by."""
+    """All that decides the result's bytes, by the name of an option's flag or by a phrase."""
     options = settings(job) | {"seed": None if data else seed}
     options |= {name: getattr(job, name) for name in ("samples", "length", "devices", "hosts")}
     options["layer_parallel"] = job.layer_parallel
     source, own_shards = checkpoint.source, checkpoint.shards[jax.process_index() :: job.hosts]
+    text = None if data is None else [data.sequences, data.check, data.held_out]
     small = files.digests(source.folder, map(str, source.essentials()))
     return {f"--{name.replace('_', '-')}": value for name, value in options.items()} | {
         "the layers to quantize": digest(job.ignored),
-        "the calibration text": digest(data and [data.sequences, data.check, data.held_out]),
+        "the calibration text": digest(text),
         "the weights": digest([*map(files.digest, own_shards)]),
         "the config or the tokenizer": digest([checkpoint.raw_config, small]),
         "the kind of hardware": [job.machine.platform, job.working_dtype.name],
     }
 
 
-def shared(identity: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+def shared(fingerprint: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     """Joins the hosts' checksums of the weights, and refuses hosts that differ in all else."""
     layout = {name: (tensor.offset, tensor.shape) for name, tensor in checkpoint.tensors.items()}
-    weights = "".join(hosts.json_from_each_host(identity["the weights"]))
-    identity = identity | {"the weights": weights}
-    if len({*hosts.json_from_each_host(digest([identity, layout]))}) > 1:
+    weights = "".join(hosts.json_from_each_host(fingerprint["the weights"]))
+    fingerprint = fingerprint | {"the weights": weights}
+    if len({*hosts.json_from_each_host(digest([fingerprint, layout]))}) > 1:
         raise ValueError("The hosts differ in their options, model or calibration text.")
-    return identity
+    return fingerprint
+
+
+def differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Says what has changed between two fingerprints."""
+    changes = []
+    for key in {**now, **earlier}:
+        old, new = (each.get(key, "at its default") for each in (earlier, now))
+        if old != new and key.startswith("--"):
+            changes.append(f"{option(key[2:].replace('-', '_'))} was {old} and is now {new}")
+        elif old != new:
+            changes.append(f"{key} changed")
+    return changes

@@ -1,144 +1,201 @@
 """Takes a job through its blocks. The next is read, and the last written, while one computes."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
+import numpy as np
 
 from jaxcomp.graph import hosts
+from jaxcomp.graph.inputs import Inputs
 from jaxcomp.llm import malloc, scoring
 from jaxcomp.llm.data import batching
 from jaxcomp.llm.data.calibration import Calibration
-from jaxcomp.llm.io.reader import EMBEDDING, Checkpoint, nest, prefix
-from jaxcomp.llm.io.staging import Draft
-from jaxcomp.llm.job import distributed, offload
-from jaxcomp.llm.job.block import Block, BlockSolver, to_tensors
+from jaxcomp.llm.io.reader import Checkpoint, nest
+from jaxcomp.llm.io.writer import Writer
+from jaxcomp.llm.job import distributed, offload, replay
+from jaxcomp.llm.job.block import MASK, STATES, BlockSolver, Solved
 from jaxcomp.llm.job.distributed import Cluster
 from jaxcomp.llm.job.layer_parallel import LayerParallel
-from jaxcomp.llm.job.offload import Shelf
+from jaxcomp.llm.job.offload import OffloadStore
 from jaxcomp.llm.job.resume import Workspace
-from jaxcomp.llm.memory.planner import Plan
-from jaxcomp.llm.models.decoder import Params
-from jaxcomp.llm.progress import Track
+from jaxcomp.llm.job.snapshots import Snapshots
+from jaxcomp.llm.models.dense import Params
+from jaxcomp.llm.progress import LOG, Track
 from jaxcomp.llm.settings import Job
 from jaxcomp.ptq.engine import Batch
-from jaxcomp.ptq.store import Held
+from jaxcomp.ptq.store import BOTH, QUANTIZED, Address, Stream
 
 
 class Pipeline:
-    """Only host 0 has a `draft`."""
+    """One run of a job, from tokens to shards and scores. Close it after use.
+
+    It holds the activations of every batch, and one block's weights. The calibration batches come
+    first, and then the held-out ones, which ride along in both models to be scored at the end.
+
+    Args:
+      rooms: the bytes of each device's activations that may wait on it, and on its host.
+      devices: those of all hosts.
+      writer: host 0's, or None on the others.
+    """
 
     def __init__(
         self,
         job: Job,
-        plan: Plan,
         checkpoint: Checkpoint,
         data: Calibration,
-        devices: list[Any],
+        *,
+        rooms: tuple[int, int],
+        devices: list[jax.Device],
         space: Workspace,
-        draft: Draft | None,
+        snapshots: Snapshots,
+        writer: Writer | None,
     ) -> None:
         self._job, self._checkpoint, self._devices = job, checkpoint, devices
-        self._space, self._draft = space, draft
+        self._space, self._snapshots, self._writer = space, snapshots, writer
         self._cluster = Cluster(devices[: job.shards])
         self._is_scored = checkpoint.predicts and any(len(sequence) > 1 for sequence in data.check)
-        fitted = batching.batches(data.sequences, job.length, job.shards)
-        # There must be a batch to find the layers with, and one to save after the last block.
-        self._checked = batching.batches(data.check or [[0]], job.length, job.shards)
-        self._tokens = fitted + self._checked
-        held_out = [False] * len(fitted) + [True] * len(self._checked)
+        # Even without any text, there must be a batch to find the layers with.
+        fitted, checked = (
+            batching.batches(each, job.length, job.shards, job.batch_tokens)
+            for each in (data.sequences, data.check or [[0]])
+        )
+        self._tokens, self._batches = fitted + checked, list[Batch]()
+        corrected = batching.spread(fitted, job.correction_share(sum(map(len, data.sequences))))
+        for number, (ids, mask) in enumerate(self._tokens):
+            states = jax.ShapeDtypeStruct((*ids.shape, job.config.hidden), job.working_dtype)
+            inputs = Inputs((states, jax.ShapeDtypeStruct(mask.shape, bool)), {})
+            held_out = number >= len(fitted)
+            both = held_out or number in corrected
+            self._batches.append(Batch(inputs, BOTH if both else QUANTIZED, held_out))
         sizes = [
-            tokens.ids.size // job.shards * job.token_bytes(flag)
-            for tokens, flag in zip(self._tokens, held_out, strict=True)
+            tokens.ids.size // job.shards * job.token_bytes(len(batch.streams))
+            for tokens, batch in zip(self._tokens, self._batches, strict=True)
         ]
-        self._batches = [
-            Batch(None, None, flag, Shelf(place, self._cluster, space.spill))
-            for flag, place in zip(held_out, offload.places(sizes, *plan._rooms), strict=True)
-        ]
+        self._store = OffloadStore(offload.places(sizes, *rooms), self._cluster, space.spill)
+        self._solver = BlockSolver(job)
+        self._parallel = None
+        if job.layer_parallel:
+            self._parallel = LayerParallel(job, self._batches, self._store, devices)
 
-    def embed(self) -> None:
-        """Starts from the tokens, and copies the tensors outside the blocks to the draft."""
-        job, ends = self._job, self._checkpoint.read_ends()
-        if self._draft:
-            self._draft.write_shard(0, ends)
-        twice = job.recipe.correction > 0 and not job.layer_parallel
-        for i, (batch, tokens) in enumerate(zip(self._batches, self._tokens, strict=True)):
-            rows = ends[EMBEDDING][distributed.own_rows(tokens.ids)].astype(job.working_dtype)
-            x = batch.store.hold(rows)
-            self._batches[i] = batch._replace(
-                quantized=x, exact=x if twice or batch.held_out else None
-            )
-
-    def restore(self, finished: int) -> None:
-        """Starts from the activations that were saved after this many blocks."""
-        for name, rows in self._space.load(finished):
-            field, number = name.split("_")
-            batch = self._batches[int(number)]
-            self._batches[int(number)] = batch._replace(**{field: batch.store.hold(rows)})
+    def start(self, finished: int, track: Track) -> None:
+        """Rebuilds the activations that follow this many blocks, from a snapshot or the tokens."""
+        if not (first := self._restore(finished)):
+            with hosts.together():
+                self._embed(write=not finished)
+        for step in track("Replaying", finished - first) if finished > first else ():
+            number = first + step
+            block = replay.read_block(self._job, self._space.folder, number, self._writer)
+            (params,) = self._read([number])
+            if self._parallel is not None:
+                self._parallel.replay(number, params, block)
+            else:
+                with self._cluster.in_force():
+                    self._solver(number, params, self._batches, self._store, block)
 
     def run(self, finished: int, track: Track) -> None:
-        """Quantizes the remaining blocks, and saves the progress after each round of them."""
-        job, depth = self._job, self._job.config.depth
-        stride = len(self._devices) // job.shards
+        """Quantizes the remaining blocks, in rounds of as many as are solved at once."""
+        depth, stride = self._job.config.depth, len(self._devices) // self._job.shards
         rounds = [range(n, min(n + stride, depth)) for n in range(finished, depth, stride)]
-        solver = BlockSolver(job, self._tokens)
-        parallel = LayerParallel(job, self._tokens, self._devices) if job.layer_parallel else None
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
             writing: Future[None] = writer.submit(lambda: None)
             reading = reader.submit(self._read, rounds[0] if rounds else ())
             for turn in track("Quantizing", len(rounds)):
-                numbers, params = rounds[turn], reading.result()
+                numbers, current = rounds[turn], reading
                 reading = reader.submit(self._read, range(numbers.stop, depth)[:stride])
-                if parallel:
-                    solved = parallel(numbers, params, self._batches, writing.result)
-                else:
-                    with self._cluster.in_force():
-                        solved = [solver(numbers[0], params[0], self._batches, writing.result)]
-                solved = [block._replace(params=hosts.gather(block.params)) for block in solved]
+                solved = self._solve(numbers, current.result())
+                with hosts.together():
+                    writing.result()
+                writing = writer.submit(self._write, solved)
+                self._snapshots.offer(
+                    numbers.stop,
+                    {name: self._store.activation(at, STATES) for name, at in self._addresses()},
+                )
+            with hosts.together():
                 writing.result()
-                hosts.from_each_host(0)  # The save before that one can go once all have theirs.
-                if numbers.stop == depth:
-                    self._batches = [b if b.held_out else Batch(None) for b in self._batches]
-                writing = writer.submit(self._write, solved, self._activations())
-                del solved, params
-            writing.result()
 
     def score(self) -> scoring.Scores | None:
-        """Compares the two models on the held-out text. Only host 0 gets the result."""
+        """Compares the two models on the held-out text, and frees the store. Host 0 gets it."""
         if not self._is_scored:
             return None
-        pairs = [(batch.quantized, batch.exact) for batch in self._batches if batch.held_out]
-        outputs = [[hosts.gather(x.stored.load()) for x in xs] for xs in zip(*pairs, strict=True)]
-        if not self._draft:
+        held_out = [number for number, batch in enumerate(self._batches) if batch.held_out]
+        outputs = [
+            [hosts.whole(self._store.load(Address(n, stream), [STATES])[STATES]) for n in held_out]
+            for stream in BOTH
+        ]
+        self.close()
+        if self._writer is None:
             return None
         malloc.trim()
         head = self._checkpoint.head(self._job.working_dtype)
-        return scoring.score(
-            self._checked, *(scoring.Hidden(self._job.config, head, x) for x in outputs)
+        models = (scoring.Hidden(self._job.config, head, states) for states in outputs)
+        return scoring.score([self._tokens[number] for number in held_out], *models)
+
+    def close(self) -> None:
+        self._snapshots.close()
+        self._store.close()
+
+    def _addresses(self) -> Iterator[tuple[str, Address]]:
+        """Yields all that the store holds between blocks, each with a name for snapshots."""
+        for number, batch in enumerate(self._batches):
+            only_float = self._parallel is not None and not batch.held_out
+            streams: tuple[Stream, ...] = ("float",) if only_float else batch.streams
+            for stream in streams:
+                shape = "x".join(map(str, self._tokens[number].ids.shape))
+                yield f"{number} {stream} {shape}", Address(number, stream)
+
+    def _save(self, address: Address, states: np.ndarray) -> None:
+        mask = distributed.own_rows(self._tokens[address.batch].mask)
+        self._store.save(address, {STATES: states, MASK: mask})
+
+    def _embed(self, write: bool) -> None:
+        ends = self._checkpoint.read_ends()
+        if write and self._writer is not None:
+            self._writer.write_ends(ends)
+        for _, address in self._addresses():
+            ids = distributed.own_rows(self._tokens[address.batch].ids)
+            self._save(
+                address, ends[self._job.config.embedding][ids].astype(self._job.working_dtype)
+            )
+
+    def _restore(self, finished: int) -> int:
+        """Loads the last usable snapshot that every host has. Returns its blocks, or else 0."""
+        common = set(range(finished + 1)).intersection(
+            *hosts.json_from_each_host(self._snapshots.saved())
         )
+        for blocks in sorted(common, reverse=True):
+            missing = dict(self._addresses())
+            with contextlib.suppress(ValueError, KeyError):
+                for name, states in self._snapshots.load(blocks):
+                    self._save(missing.pop(name), states)
+            if not any(hosts.from_each_host(len(missing))):
+                return blocks
+            LOG.warning("The activations saved after block %s are damaged, and not used.", blocks)
+        return 0
 
     def _read(self, numbers: Sequence[int]) -> list[Params]:
-        config, tensors, result = self._job.config, self._checkpoint.tensors, []
-        names = config.block()
+        spec, tensors, result = self._job.config, self._checkpoint.tensors, []
         for device, number in zip(self._devices, numbers, strict=False):
-            with jax.default_device(device if self._job.layer_parallel else None):
-                flat = {name: self._cluster.read(tensors[prefix(number) + name]) for name in names}
-            result.append(nest(flat))
+            cluster = self._cluster if self._parallel is None else Cluster([device], True)
+            names, prefix = spec.blocks[number].shapes(), spec.prefix(number)
+            result.append(nest({name: cluster.read(tensors[prefix + name]) for name in names}))
         return result
 
-    def _activations(self) -> dict[str, Held]:
-        return {
-            f"{field}_{number}": x
-            for number, batch in enumerate(self._batches)
-            for field, x in (("quantized", batch.quantized), ("exact", batch.exact))
-            if x is not None
-        }
+    def _solve(self, numbers: Sequence[int], params: list[Params]) -> list[Solved]:
+        """Returns a round of blocks, on the host."""
+        if self._parallel is not None:
+            solved = self._parallel(numbers, params)
+        else:
+            with self._cluster.in_force():
+                solved = [self._solver(numbers[0], params[0], self._batches, self._store)]
+        gather = hosts.gather if self._job.hosts > 1 else jax.device_get
+        return [block._replace(weights=gather(block.weights)) for block in solved]
 
-    def _write(self, solved: list[Block], arrays: dict[str, Held]) -> None:
-        previous, finished = solved[0].number, solved[-1].number + 1
-        while solved and self._draft:
-            done = solved.pop(0)
-            layers = [layer._asdict() for layer in done.reports]
-            self._draft.write_shard(done.number + 1, to_tensors(self._job, done), layers)
-        self._space.save(finished, arrays, previous)
+    def _write(self, solved: list[Solved]) -> None:
+        while solved and self._writer is not None:
+            number, weights, reports = solved.pop(0)
+            job = self._job
+            folded = job.config.blocks[number].fold(weights, job.recipe.format, job.dtype)
+            replay.keep_unfolded(self._space.folder, number, weights, folded)
+            self._writer.write_block(number, folded, reports)

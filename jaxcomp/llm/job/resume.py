@@ -1,4 +1,7 @@
-"""The folder in which a job keeps its progress, so that the same command can go on after a kill."""
+"""The folder in which a job keeps its progress, so that the same command can go on after a kill.
+
+The progress is the staged shards on host 0. Version 1 also held activations, which are not needed.
+"""
 
 import contextlib
 import hashlib
@@ -12,16 +15,18 @@ from typing import Any
 
 import filelock
 import jax
-import numpy as np
 
 from jaxcomp.llm.io import files, staging
-from jaxcomp.llm.job import snapshots
+from jaxcomp.llm.io.staging import Staging
+from jaxcomp.llm.job import fingerprint, replay, snapshots
 from jaxcomp.llm.progress import LOG
-from jaxcomp.ptq.store import Held
+from jaxcomp.spelling import option
 
-VERSION = 1
+VERSION = 2
 _LOCK, _JOB, _TEXT, _VERSION = "lock", "job.json", "text.json", "jaxcomp_progress_version"
-_SAVE = re.compile(r"after-([1-9][0-9]*)")
+_ACTIVATIONS_1 = re.compile(
+    r"after-[1-9][0-9]*/(\d+|last|unchecked|deleted)(\.orbax-checkpoint-tmp.*)?|deleted"
+)
 _LONGEST_NAME = 255
 
 
@@ -51,20 +56,16 @@ class Workspace:
         self.folder = _place(out)
         self.spill, self.text = self.folder / "spill", self.folder / _TEXT
 
-    def after(self, blocks: int) -> Path:
-        """Where the activations that follow this many blocks are saved."""
-        return self.folder / f"after-{blocks}"
-
     def finished(self) -> int:
-        """The number of blocks that are safe."""
-        return max(self._saves(), default=0)
-
-    def _saves(self) -> list[int]:
-        return [n for n in self._begun() if (self.after(n) / snapshots.LAST).exists()]
-
-    def _begun(self) -> list[int]:
-        matches = (_SAVE.fullmatch(path.name) for path in self.folder.glob("*") if path.is_dir())
-        return [int(match[1]) for match in matches if match]
+        """The number of blocks whose shards are safe. It is 0 on all hosts but the first."""
+        blocks = max(Staging(self.folder, 0).finished() - 1, 0)
+        if self._saved().get(_VERSION) != 1:
+            return blocks
+        # There, a shard's record could outlive it, and saved activations marked a safe block.
+        marks = (
+            path.parent.name.removeprefix("after-") for path in self.folder.glob("after-*/last")
+        )
+        return min(blocks, max(map(int, filter(str.isdecimal, marks)), default=0))
 
     def _saved(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -83,74 +84,51 @@ class Workspace:
             if (self.folder / name).exists():
                 raise FileExistsError(
                     f"Progress is kept in {self.folder}, but that holds {name}, which jaxcomp did "
-                    "not write. Move it away, or choose another --out."
+                    f"not write. Move it away, or choose another {option('out')}."
                 )
 
-    def _before(self, blocks: int) -> int:
-        return max((each for each in self._saves() if each < blocks), default=0)
-
-    def load(self, blocks: int) -> Iterator[tuple[str, np.ndarray]]:
-        """Yields this host's rows of the activations that follow this many blocks."""
-        try:
-            yield from snapshots.load(self.after(blocks))
-        except ValueError as error:
-            cure = "Pass --restart to start again"
-            if earlier := self._before(blocks):
-                cure = f"Delete that folder, and the same command goes on after block {earlier}"
-            raise ValueError(f"{error}. {cure}.") from error
-
-    def check(self, identity: Mapping[str, Any]) -> None:
-        """Refuses progress that another job made."""
+    def check(self, job: Mapping[str, Any]) -> None:
+        """Refuses progress that was made by a job with another fingerprint."""
         if not self.finished():
             return
-        cure = "Pass --restart to discard that work"
+        hint = f"Pass {option('restart', True)} to discard that work"
         version, earlier = (self._saved().get(key) for key in (_VERSION, "job"))
-        if version is None or (version == VERSION and not isinstance(earlier, dict)):
-            raise ValueError(f"{self.folder / _JOB} is missing or damaged. {cure}.")
-        if version != VERSION:
+        if version is not None and version not in range(1, VERSION + 1):
             raise ValueError(
-                f"{self.folder} has format version {version}, and this jaxcomp reads {VERSION}. "
-                f"{cure}, or upgrade."
+                f"{self.folder} has format version {version}, and this jaxcomp reads up to "
+                f"{VERSION}. {hint}, or upgrade."
             )
-        assert isinstance(earlier, dict)
-        changes = [
-            f"{key} was {earlier.get(key)} and is now {value}"
-            if key.startswith("--")
-            else f"{key} changed"
-            for key, value in identity.items()
-            if earlier.get(key) != value
-        ]
-        if changes:
+        if version is None or not isinstance(earlier, dict):
+            raise ValueError(f"{self.folder / _JOB} is missing or damaged. {hint}.")
+        if changes := fingerprint.differences(earlier, job):
             raise ValueError(
                 f"{self.folder} holds another job, finished up to block {self.finished()}: "
-                f"{'; '.join(changes)}. {cure}, or run the earlier command to finish it."
+                f"{'; '.join(changes)}. {hint}, or run the earlier job to finish it."
             )
 
-    def start(self, identity: Mapping[str, Any], blocks: int, servable: bool = True) -> None:
-        """Goes back to the state after this many blocks."""
-        self._keep_only(blocks, self._before(blocks))
-        saved = {_VERSION: VERSION, "job": identity, "servable": servable}
-        files.write_json(self.folder / _JOB, saved)
+    def start(self, job: Mapping[str, Any], servable: bool = True) -> None:
+        """Records the fingerprint of the job that the folder is for."""
+        files.write_json(self.folder / _JOB, {_VERSION: VERSION, "job": job, "servable": servable})
+        self._delete_activations_1()
 
-    def save(self, blocks: int, arrays: dict[str, Held], previous: int) -> None:
-        """The `previous` save is kept, because another host may not finish this one."""
-        self._keep_only(previous)
-        snapshots.save(self.after(blocks), arrays)
+    def _delete_activations_1(self) -> None:
+        for path in [*self.folder.glob("after-*/*"), self.folder / "deleted"]:
+            if _ACTIVATIONS_1.fullmatch(path.relative_to(self.folder).as_posix()):
+                shutil.rmtree(path, ignore_errors=True)
+                if path.parent != self.folder:
+                    files.prune(path.parent)
 
     def clear(self) -> None:
         """Deletes the progress. The job's file stays, as the sign that the folder is ours."""
-        self._keep_only()
-        staging.Draft(self.folder, 0).discard()
+        Staging(self.folder, 0).discard()
+        snapshots.delete(self.folder)
+        replay.delete(self.folder)
+        self._delete_activations_1()
         for name in (_TEXT, f"{_TEXT}.tmp", f"{_JOB}.tmp"):
             (self.folder / name).unlink(missing_ok=True)
 
-    def _keep_only(self, *kept: int) -> None:
-        for blocks in {*self._begun()} - {*kept}:
-            snapshots.delete(self.after(blocks))
-        shutil.rmtree(self.folder / "deleted", ignore_errors=True)
-
     def _empty_spill(self) -> None:
-        staging.Draft(self.spill, 0).discard()
+        Staging(self.spill, 0).discard()
         for path in [*self.spill.glob("tmp????????")]:
             path.unlink(missing_ok=True)
         files.prune(self.spill)
@@ -167,12 +145,12 @@ def claim(out: Path) -> Iterator[Workspace]:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         raise OSError(
-            f"Another run is writing {out}. Wait for it, or choose another --out. Processes that "
-            "are to share one job need --hosts."
+            f"Another run is writing {out}. Wait for it, or choose another {option('out')}. "
+            "Processes that are to share one job must be joined as its hosts."
         ) from None
     try:
         if not space.finished():
-            space.start({}, 0)
+            space.start({})
         space._empty_spill()
         space.spill.mkdir(exist_ok=True)
         yield space
@@ -180,7 +158,7 @@ def claim(out: Path) -> Iterator[Workspace]:
         space._empty_spill()
         if blocks := space.finished():
             LOG.info("%s keeps the work up to block %s.", space.folder, blocks)
-        else:
+        elif not (jax.process_index() and snapshots.exist(space.folder)):
             space.clear()
             (space.folder / _LOCK).unlink(missing_ok=True)
             if not any((space.folder / name).exists() for name in (*staging.FOLDERS, "spill")):

@@ -24,12 +24,13 @@ from jaxcomp.llm.job import distributed, report, resume
 from jaxcomp.llm.job import fingerprint as fingerprints
 from jaxcomp.llm.job.pipeline import Pipeline
 from jaxcomp.llm.job.resume import Workspace
+from jaxcomp.llm.job.snapshots import Snapshots
 from jaxcomp.llm.memory import limits, planner
 from jaxcomp.llm.memory.plan import Plan, needs
 from jaxcomp.llm.options import JobOptions, Model
 from jaxcomp.llm.progress import LOG, Track
 from jaxcomp.llm.settings import Job
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 
 def quantize(
@@ -83,24 +84,39 @@ def quantize(
                 space.clear()
             return result
 
-        finished = _finished_everywhere(space)
+        finished = hosts.as_on_first(space.finished())
         try:
             with hosts.together():
-                _prepare(job, planned, space, fingerprint, finished, copied)
+                if finished:
+                    LOG.info("Going on after block %s of %s.", finished, job.config.depth)
+                else:
+                    space.clear()
                 if is_first:
                     staging.keep(finished + 1 if finished else 0, folder)
+                space.start(fingerprint, job.servable)
+                _require_disk(planned, space, copied)
+                LOG.info("The plan: %s.", needs(planned))
+                if is_first:
                     staging.start(output.config(), copied)
                 if data is None:
                     data = _own_text(
                         job, planned, checkpoint, tokenizer, space, options.seed, track
                     )
-                pipeline = Pipeline(
-                    job, planned, checkpoint, data, devices, space, staging if is_first else None
-                )
-                pipeline.restore(finished) if finished else pipeline.embed()
             del tokenizer
-            pipeline.run(finished, track)
-            scores = pipeline.score()
+            pipeline = Pipeline(
+                job,
+                checkpoint,
+                data,
+                rooms=(planned.schedule.device_room, planned.schedule.host_room),
+                devices=devices,
+                space=space,
+                snapshots=Snapshots(space.folder, files.digest_json(fingerprint)),
+                writer=output if is_first else None,
+            )
+            with contextlib.closing(pipeline):
+                pipeline.start(finished, track)
+                pipeline.run(finished, track)
+                scores = pipeline.score()
             with hosts.together():
                 if is_first:
                     history = {
@@ -136,30 +152,7 @@ def _fitting(job: Job) -> Plan:
     return planned
 
 
-def _finished_everywhere(space: Workspace) -> int:
-    counts = hosts.from_each_host(space.finished())
-    if max(counts) - min(counts) > 1:  # A kill leaves them at most one block apart.
-        raise ValueError(
-            f"The hosts have finished {counts} blocks, so host {counts.index(min(counts))} has "
-            f"lost its progress. Bring its folder back, or pass {option('restart', True)}."
-        )
-    return min(counts)
-
-
-def _prepare(
-    job: Job,
-    planned: Plan,
-    space: Workspace,
-    fingerprint: dict[str, Any],
-    finished: int,
-    copied: Mapping[str, Path],
-) -> None:
-    """Puts the workspace in its state after `finished` blocks."""
-    if finished:
-        LOG.info("Going on after block %s of %s.", finished, job.config.depth)
-    else:
-        space.clear()
-    space.start(fingerprint, finished, job.servable)
+def _require_disk(planned: Plan, space: Workspace, copied: Mapping[str, Path]) -> None:
     used = sum(path.lstat().st_size for path in space.folder.rglob("*"))
     needed = planned.disk_bytes - (planned.output_bytes if jax.process_index() else 0) - used
     needed += sum(path.stat().st_size for path in copied.values())
@@ -169,7 +162,6 @@ def _prepare(
             f"{space.folder.parent} has {free / 1e6:,.1f} MB free. Make room, or choose "
             f"another {option('out')}."
         )
-    LOG.info("The plan: %s.", needs(planned))
 
 
 def _given_text(job: Job, options: JobOptions, tokenizer: Tokenizer) -> Calibration | None:

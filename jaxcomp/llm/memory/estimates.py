@@ -159,7 +159,8 @@ class Estimates:
         job, recipe, platform = self._job, self._job.recipe, self._platform
         n, outputs = readers
         inputs = named("inputs", n, "inputs of the layers that are being solved")
-        rows = named("outputs", footprint.solved_rows(outputs, n), "their outputs, in one solve")
+        joined = footprint.solved_rows(recipe.format, outputs, n, job.shards)
+        rows = named("outputs", joined, "their outputs, in one solve")
         share = named("upper", footprint.hessian_share(n), "share of a Hessian that is stored")
         drift = named(
             "drift", footprint.drift_rows(recipe, outputs, n), "rows of the correction's statistics"

@@ -8,7 +8,7 @@ from jaxcomp.llm.memory import placement
 from jaxcomp.llm.memory.placement import Placement
 from jaxcomp.llm.memory.units import size
 from jaxcomp.llm.settings import Job
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 _MOST_DEVICES, _SHORTEST = 64, 128
 

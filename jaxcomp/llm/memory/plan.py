@@ -128,10 +128,6 @@ class Plan:
             [("Step", "Time"), *steps],
         ]
 
-    @property
-    def _rooms(self) -> tuple[int, int]:
-        return self.schedule.device_room, self.schedule.host_room
-
 
 def _wrapped(rows: Rows) -> str:
     """A table whose long cells take several lines."""

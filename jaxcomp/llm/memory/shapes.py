@@ -8,7 +8,6 @@ from jaxcomp.llm.data import batching, calibration
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.settings import Job
 from jaxcomp.numerics.formats import Format
-from jaxcomp.ptq import footprint
 
 
 class Readers(NamedTuple):
@@ -63,13 +62,14 @@ def weights(block: Block) -> int:
 def tokens(job: Job) -> Tokens:
     def batches(sequences: int) -> tuple[int, int]:
         """How many there are, and the tokens in each."""
-        rows = batching.rows_per_device(sequences, job.length, job.shards) * job.shards
+        rows = batching.rows_per_device(sequences, job.length, job.shards, job.batch_tokens)
+        rows *= job.shards
         return -(-sequences // rows), rows * job.length
 
     (count, size), (checks, check_size) = batches(job.samples), batches(calibration.HELD_OUT)
     return Tokens(
         calibration=count * size,
-        corrected=footprint.corrected_batches(job.recipe, count) * size,
+        corrected=math.ceil(job.correction_share(job.samples * job.length) * count) * size,
         held_out=checks * check_size,
         batch=max(size, check_size) // job.shards,
     )

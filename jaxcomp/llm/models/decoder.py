@@ -51,9 +51,3 @@ def logits_by_column(spec: Spec, params: Params, x: jax.Array) -> jax.Array:
 
 def _head(params: Params) -> jax.Array:
     return params["lm_head" if "lm_head" in params else "embed_tokens"]["weight"]
-
-
-def block(  # OLD
-    spec: Spec, params: Params, x: jax.Array, window: int | None, mask: jax.Array | None = None
-) -> jax.Array:
-    return spec.blocks[spec.windows.index(window)](params, x, mask)

@@ -8,7 +8,7 @@ from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.config import Config, Json
 from jaxcomp.llm.models.dense import Shapes
 from jaxcomp.llm.models.norms import Norm
-from jaxcomp.llm.spelling import option
+from jaxcomp.spelling import option
 
 ARCHITECTURES = {
     each.model_type: each for each in (llama.LLAMA, mistral.MISTRAL, qwen.QWEN2, qwen.QWEN3)
@@ -81,15 +81,6 @@ class Spec:
                 f"The model's context is {self.context} tokens, not {length}. "
                 f"Lower {option('length')}."
             )
-
-    # OLD: from here to the end of the class.
-    windows = property(lambda self: tuple(block.attention.window for block in self.blocks))
-
-    def projections(self) -> dict[str, tuple[int, int]]:
-        return self.blocks[0].layers()
-
-    def block(self) -> Shapes:
-        return self.blocks[0].shapes()
 
 
 def parse(given: Json) -> Spec:

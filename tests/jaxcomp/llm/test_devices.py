@@ -1,6 +1,7 @@
 """Several devices and several processes give what one device gives."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,7 +13,6 @@ import pytest
 
 import jaxcomp
 from jaxcomp.graph import paths
-from jaxcomp.llm import scoring
 from jaxcomp.llm.job import block
 from tests import tiny_llm
 from tests.tiny_llm import quantize
@@ -39,7 +39,8 @@ def agreement(a, b, block):
 def assert_alike(out, one):
     # Sums in another order can move a weight that lies on a tie, and then others after it.
     assert agreement(out, one, 0) > 0.99 and agreement(out, one, 1) > 0.9
-    assert tiny_llm.report(out)["quality"] == pytest.approx(tiny_llm.report(one)["quality"], 0.05)
+    ours, theirs = (tiny_llm.report(each)["quality"] for each in (out, one))
+    assert all(ours[key] == pytest.approx(theirs[key], 0.05) for key in ("kl", "perplexity"))
 
 
 def test_eight_devices(model, one, tmp_path):
@@ -68,8 +69,9 @@ def test_two_processes_stop_together_and_go_on(model, one, tmp_path):
             for process in processes:
                 process.kill()
 
-    (_, first), (message, second) = run("", FULL_DISK_AT_BLOCK_2)
+    (message, first), (_, second) = run(FULL_DISK_AT_BLOCK_2, "")
     assert first and second and "No space" in message and not (tmp_path / "out").exists()
+    shutil.rmtree(tmp_path / ".out.partial-1", ignore_errors=True)  # Only host 0's is needed.
     for message, status in run("", ""):
         assert status == 0 and "Going on after block 1" in message, message
     assert [*tmp_path.iterdir()] == [tmp_path / "out"]
@@ -79,12 +81,12 @@ def test_two_processes_stop_together_and_go_on(model, one, tmp_path):
 # One line for both hosts: in JAX 0.12.1, Gloo hangs if their tracebacks' line numbers differ.
 MAIN = "import sys, jaxcomp.cli; exec(sys.argv.pop(1)); sys.exit(jaxcomp.cli.main())"
 FULL_DISK_AT_BLOCK_2 = """
-from jaxcomp.llm.job import snapshots
-def save(folder, arrays, real=snapshots.save):
-    if folder.name == "after-2":
+from jaxcomp.llm.io.staging import Staging
+def write(self, shard, *args, real=Staging.write_shard):
+    if shard == 2:
         raise OSError(28, "No space left on device")
-    real(folder, arrays)
-snapshots.save = save
+    real(self, shard, *args)
+Staging.write_shard = write
 """
 
 
@@ -93,7 +95,7 @@ def test_layer_parallel_solves_each_block_on_its_own_device(model, one, tmp_path
 
     def watched(*args):
         block = real(*args)
-        used[block.number] = {d for leaf in jax.tree.leaves(block.params) for d in leaf.devices()}
+        used[block.number] = {d for leaf in jax.tree.leaves(block.weights) for d in leaf.devices()}
         return block
 
     with mock.patch.object(block.BlockSolver, "__call__", watched):
@@ -105,5 +107,5 @@ def test_layer_parallel_solves_each_block_on_its_own_device(model, one, tmp_path
     # Only the first block has the same inputs as in the ordinary order.
     assert agreement(out, one, 0) > 0.99 > agreement(out, one, 1)
     (tmp_path / "text").write_text(tiny_llm.TEXT[768:1030])
-    scores = scoring.evaluate(out, tmp_path / "text", model, length=64)
+    scores = jaxcomp.llm.evaluate(out, tmp_path / "text", reference=model, length=64).scores[0]
     assert scores.kl == pytest.approx(tiny_llm.report(out)["quality"]["kl"], 1e-2)

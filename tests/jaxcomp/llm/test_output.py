@@ -6,14 +6,13 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 import safetensors.numpy
 
 import jaxcomp
 from jaxcomp.cli import main
 from jaxcomp.llm.io import checksums, destination, files, staging
-from jaxcomp.llm.job import block, offload, resume, snapshots
+from jaxcomp.llm.job import block, resume
 from tests import tiny_llm
 from tests.tiny_llm import quantize, shards
 
@@ -160,13 +159,6 @@ def test_an_odd_path_resumes(tmp_path, monkeypatch):
     assert tiny_llm.report(out)["resumed_after"] == 2 and len(contents(out)) == 8
 
 
-def test_activations_that_orbax_left_unmerged_are_read(partial):
-    expected = dict(snapshots.load(save := partial / "after-1"))
-    shutil.rmtree(save / "last" / "d")  # As in the first release, under a path with brackets.
-    (save / "last" / "manifest.ocdbt").unlink()
-    np.testing.assert_equal(dict(snapshots.load(save)), expected)
-
-
 def test_the_working_folder_takes_a_result(model, out, monkeypatch):
     monkeypatch.chdir(out)
     assert resume.Workspace(out).folder.parent == out
@@ -202,12 +194,3 @@ def test_the_earlier_result_outlives_every_failure(model, out, capsys):
         (staged / name).rename(out / name)
     assert quantize(model, out, *RTN) == 0
     assert shards(out) == expected and tiny_llm.report(out)["resumed_after"] == 2
-
-
-def test_activations_count_as_saved_only_once_they_read_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "_checksum", mock.Mock(side_effect=[0, 1]))
-    space, shelf = resume.Workspace(tmp_path / "out"), offload.Shelf("host", None, tmp_path)
-    space.folder.mkdir()
-    with pytest.raises(ValueError, match="a checksum differs"):
-        space.save(1, {"exact_0": shelf.hold(np.ones((2, 2), np.float32))}, 0)
-    assert not space.finished()

@@ -12,7 +12,6 @@ from jaxcomp.cli import main
 from jaxcomp.llm.memory import limits, quantity, timing
 from jaxcomp.llm.memory.quantity import named
 from jaxcomp.memory import plan_quantization
-from jaxcomp.ptq import footprint
 from tests import tiny_llm
 
 V5E = {"platform": "tpu", "devices": 8, "memory_limit": "14GiB", "calibration": "text.txt"}
@@ -32,7 +31,7 @@ def test_terms_are_the_closed_forms(large):
     found, block = sizes(plan), 2 * 8192 * (8192 + 1024) + 3 * 8192 * 28672
     assert found["prefetch"] == 2 * block / 8
     assert found["Hessians"] == 4 * 28672**2 * 9 / 16
-    both = 512 * footprint.CORRECTION_SHARE + 8  # The float model keeps one more hidden state.
+    both = 512 / 4 + 8  # The float model keeps one more hidden state.
     assert found["cached activations"] == 2 * 2048 * (520 * (28672 + 8192) + both * 8192) / 8
     assert plan.output_bytes == pytest.approx(
         80 * block * (4 / 8 + 2 / 128) + 4 * 128256 * 8192, 1e-3

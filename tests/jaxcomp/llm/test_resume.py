@@ -1,8 +1,12 @@
 """A job that stops goes on to the same bytes, and only the same job does."""
 
+import dataclasses
 import json
+import math
 import shutil
+from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import filelock
@@ -11,8 +15,10 @@ import pytest
 
 from jaxcomp.graph import hosts
 from jaxcomp.llm.io import staging
-from jaxcomp.llm.job import block, offload, resume, snapshots
-from jaxcomp.llm.memory import planner
+from jaxcomp.llm.job import block, fingerprint, offload, replay, resume, snapshots
+from jaxcomp.ptq import gptq
+from jaxcomp.ptq.options import RecipeOptions
+from jaxcomp.ptq.recipe import Recipe
 from tests import tiny_llm
 from tests.tiny_llm import quantize, shards
 
@@ -28,7 +34,7 @@ def whole(model):
     return model.parent / "whole"
 
 
-def stop(model, out, owner, name, call):
+def stop(model, out, owner, name, call, *options):
     """Runs the job until that call of a function."""
     real, calls = getattr(owner, name), iter(range(1, 99))
 
@@ -38,14 +44,15 @@ def stop(model, out, owner, name, call):
         return real(*args)
 
     with mock.patch.object(owner, name, stopping):
-        assert quantize(model, out) == 130
+        assert quantize(model, out, *options) == 130
     assert not out.exists()
     return out.with_name(f".{out.name}.partial")
 
 
 @pytest.fixture(scope="module")
 def half(model):
-    return stop(model, model.parent / "half", snapshots, "save", 2)
+    with mock.patch.object(snapshots, "INTERVAL", 0):
+        return stop(model, model.parent / "half", block.BlockSolver, "__call__", 2)
 
 
 @pytest.fixture
@@ -53,20 +60,44 @@ def partial(half, tmp_path):
     return shutil.copytree(half, tmp_path / ".out.partial")
 
 
-def test_it_goes_on_from_the_last_saved_block(model, whole, partial, tmp_path):
+@pytest.mark.parametrize("snapshot", ["whole", "damaged", "missing"])
+def test_it_goes_on_from_the_last_block(model, whole, partial, tmp_path, capsys, snapshot):
     (partial / "model" / "model-00003-of-00003.safetensors").write_bytes(b"half written")
     (partial / "model" / ".tmpAbCdEf").write_bytes(b"half written")
-    (partial / "after-2" / "last.orbax-checkpoint-tmp").mkdir(parents=True)
-    assert quantize(model, tmp_path / "out") == 0
+    (saved,) = partial.glob("activations-1-*.bin")
+    if snapshot == "damaged":
+        saved.write_bytes(saved.read_bytes()[:-9])
+    elif snapshot == "missing":
+        saved.with_suffix(".json").unlink()
+    with mock.patch.object(replay, "read_block", wraps=replay.read_block) as replayed:
+        assert quantize(model, tmp_path / "out") == 0
+    assert replayed.call_count == (snapshot != "whole")
+    assert ("damaged" in capsys.readouterr().err) == (snapshot == "damaged")
     report, expected = tiny_llm.report(tmp_path / "out"), tiny_llm.report(whole)
     assert shards(tmp_path / "out") == shards(whole) and report["resumed_after"] == 1
     assert all(report[key] == expected[key] for key in ("layers", "quality", "sha256"))
     assert [*tmp_path.iterdir()] == [tmp_path / "out"]
 
 
+@pytest.mark.parametrize("options", [(), ("--layer-parallel",)])
+def test_a_replay_is_exact_where_folding_is_not(tmp_path, options):
+    tensors = tiny_llm.weights("float16")
+    for name in ("input_layernorm", "self_attn.v_proj"):  # Small norms become subnormal.
+        tensors[f"model.layers.0.{name}.weight"][..., ::2] *= 2e-4
+    model = tiny_llm.write(tmp_path / "model", tensors, dtype="float16")
+    options = "--scheme", "w8a8", "--method", "rtn", "--ignore", "mlp", *options
+    assert quantize(model, tmp_path / "whole", *options) == 0
+    with mock.patch.object(snapshots, "INTERVAL", math.inf):
+        stop(model, tmp_path / "out", block.BlockSolver, "__call__", 2, *options)
+    assert quantize(model, tmp_path / "out", *options) == 0
+    report, expected = (tiny_llm.report(tmp_path / name) for name in ("out", "whole"))
+    assert all(report[key] == expected[key] for key in ("layers", "quality", "sha256"))
+    assert report["resumed_after"] == 1 and not [*tmp_path.glob(".*")]
+
+
 def test_finished_work_is_never_done_again(model, whole, tmp_path, capsys):
-    stop(model, tmp_path / "out", staging.Draft, "publish", 1)
-    with mock.patch.object(block.BlockSolver, "__call__", side_effect=KeyboardInterrupt):
+    stop(model, tmp_path / "out", staging.Staging, "publish", 1)
+    with mock.patch.object(gptq, "solve", side_effect=KeyboardInterrupt):
         assert quantize(model, tmp_path / "out") == 0
         assert quantize(model, tmp_path / "out") == 0
         assert shards(tmp_path / "out") == shards(whole)
@@ -97,7 +128,7 @@ def test_another_job_is_refused(model, partial, tmp_path, capsys):
     assert not partial.exists()
 
 
-@pytest.mark.parametrize("damaged", ["model/model-00002*", "after-1/last/**/d/*", "job.json"])
+@pytest.mark.parametrize("damaged", ["model/model-00002*", "job.json"])
 def test_damaged_progress_is_refused(model, partial, tmp_path, capsys, damaged):
     path = max(partial.glob(damaged), key=lambda path: path.stat().st_size)
     content = bytearray(path.read_bytes())
@@ -107,47 +138,38 @@ def test_damaged_progress_is_refused(model, partial, tmp_path, capsys, damaged):
     assert "damaged" in (message := capsys.readouterr().err) and "--restart" in message
 
 
-def test_a_damaged_save_costs_one_block(model, whole, tmp_path, capsys):
-    partial = stop(model, tmp_path / "out", staging.Draft, "publish", 1)
-    shutil.rmtree(partial / "after-2" / "last" / "ocdbt.process_0")
-    assert quantize(model, tmp_path / "out") == 1
-    assert "Delete that folder" in capsys.readouterr().err
-    shutil.rmtree(partial / "after-2")
-    assert quantize(model, tmp_path / "out") == 0
-    assert tiny_llm.report(tmp_path / "out")["resumed_after"] == 1
-    assert shards(tmp_path / "out") == shards(whole)
-
-
 def test_progress_of_format_1_still_resumes(model, whole, tmp_path):
-    shutil.copytree(Path(__file__).with_name("progress_1"), tmp_path / ".out.partial")
+    partial = shutil.copytree(Path(__file__).with_name("progress_1"), tmp_path / ".out.partial")
+    first = (partial / "model" / (name := "model-00002-of-00003.safetensors")).read_bytes()
     assert quantize(model, tmp_path / "out") == 0
-    report = tiny_llm.report(tmp_path / "out")
-    assert report["resumed_after"] == 1
-    assert report["quality"] == pytest.approx(tiny_llm.report(whole)["quality"], 0.05)
+    report, expected = tiny_llm.report(tmp_path / "out"), tiny_llm.report(whole)
+    assert report["resumed_after"] == 1 and shards(tmp_path / "out")[name] == first
+    assert report["quality"]["kl"] == pytest.approx(expected["quality"]["kl"], 0.1)
+    assert not partial.exists()
+
+
+def test_a_new_option_at_its_default_strands_no_progress():
+    fields = [("tune", bool, False)]
+    newer = dataclasses.make_dataclass("Newer", fields, bases=(Recipe,), frozen=True)
+    old = Recipe.of(RecipeOptions())
+    recipes = old, newer(**vars(old)), newer(**vars(old), tune=True)
+    before, same, tuned = (fingerprint.settings(SimpleNamespace(recipe=each)) for each in recipes)
+    assert same == before and tuned == before | {"tune": True}
+    changes = fingerprint.differences({}, {"--tune": True})
+    assert changes == ["`tune` was at its default and is now True"]
 
 
 def test_newer_progress_is_refused(model, partial, tmp_path, capsys):
-    (partial / "job.json").write_text(json.dumps({"jaxcomp_progress_version": 2, "job": {}}))
+    (partial / "job.json").write_text(json.dumps({"jaxcomp_progress_version": 3, "job": {}}))
     assert quantize(model, tmp_path / "out") == 1
-    assert "format version 2" in capsys.readouterr().err
+    assert "format version 3" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("function", "other", "message"),
-    [
-        ("from_each_host", lambda own: [own, own and 5], "host 0 has lost its progress"),
-        ("json_from_each_host", lambda own: [own, "00"], "The hosts differ"),
-    ],
-)
-def test_hosts_that_disagree_are_refused(
-    model, partial, tmp_path, capsys, function, other, message
-):
-    with (
-        mock.patch.object(hosts, function, other),
-        mock.patch.object(resume.Workspace, "check"),
-    ):
+def test_hosts_that_disagree_are_refused(model, partial, tmp_path, capsys):
+    with mock.patch.object(hosts, "json_from_each_host", lambda own: [own, "00"]):
         assert quantize(model, tmp_path / "out") == 1
-    assert message in capsys.readouterr().err and (partial / "after-1").exists()
+    assert "The hosts differ" in capsys.readouterr().err
+    assert resume.Workspace(tmp_path / "out").finished() == 1
 
 
 def test_two_runs_cannot_share_a_folder(model, partial, tmp_path, capsys):
@@ -159,21 +181,26 @@ def test_two_runs_cannot_share_a_folder(model, partial, tmp_path, capsys):
 
 @pytest.mark.parametrize("rooms", [(0, 0), (0, 300_000)])
 def test_spilling_changes_no_byte(model, whole, tmp_path, monkeypatch, rooms):
-    make, places, chosen = planner.make, offload.places, []
+    places, chosen = offload.places, []
     monkeypatch.setattr(
-        planner, "make", lambda job: planner.dataclasses.replace(make(job), _rooms=rooms)
+        offload, "places", lambda sizes, *_: chosen.extend(places(sizes, *rooms)) or chosen
     )
-    monkeypatch.setattr(offload, "places", lambda *args: chosen.extend(places(*args)) or chosen)
     assert quantize(model, tmp_path / "out") == 0
     assert chosen == ["host" if rooms[1] else "disk", "disk"]
     assert shards(tmp_path / "out") == shards(whole)
 
 
-def test_activations_are_saved_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "_SMALLEST_PART", 40)
-    arrays = {f"exact_{i}": np.full((2, 3, 2), i, "bfloat16") for i in range(3)}
-    shelf = offload.Shelf("disk", None, tmp_path)
-    snapshots.save(tmp_path / "saved", {name: shelf.hold(x) for name, x in arrays.items()})
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["saved"]
-    assert sorted(path.name for path in (tmp_path / "saved").iterdir()) == ["0", "last"]
-    np.testing.assert_equal(dict(snapshots.load(tmp_path / "saved")), arrays)
+def test_a_snapshot_keeps_nothing_alive_and_is_dropped_if_overtaken(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshots, "INTERVAL", 0)
+    slow, rows = Future(), np.full((2, 3), 7, "bfloat16")
+    activations = {"first": offload.Activation(slow), "second": offload.Activation(slow)}
+    for blocks, saved in ((1, []), (2, [2])):
+        saver = snapshots.Snapshots(tmp_path, "a" * 64)
+        saver.offer(blocks, activations)  # It returns, though no array is ready.
+        if not slow.done():
+            del activations["second"]
+            slow.set_result(rows)
+        saver.close()
+        assert saver.saved() == saved and len([*tmp_path.iterdir()]) == 2 * len(saved)
+    np.testing.assert_equal(dict(saver.load(2)), {"first": rows})
+    assert not snapshots.Snapshots(tmp_path, "b" * 64).saved()

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from jaxcomp.graph import paths
+from jaxcomp.llm import load
 from jaxcomp.llm.io import compressed_tensors, destination, saving, writer
-from jaxcomp.llm.io.reader import Checkpoint, cast, load
+from jaxcomp.llm.io.reader import Checkpoint, cast
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.numerics.formats import SCHEMES, Format
 from jaxcomp.numerics.input_rounding import InputRounding

@@ -59,7 +59,7 @@ def test_progress_keeps_the_group_size_that_it_began_with(tmp_path, monkeypatch)
     model = tiny_llm.write(tmp_path / "model")
     assert job(tmp_path / "config", (64, 64, 2, 4, 4)).recipe.group_size == 32
     partial = shutil.copytree(OUTPUT.with_name("progress_1"), tmp_path / ".out.partial")
-    monkeypatch.setattr(Pipeline, "restore", interrupt)
+    monkeypatch.setattr(Pipeline, "start", interrupt)
     for _ in range(2):
         assert tiny_llm.quantize(model, tmp_path / "out") == 130
         assert json.loads((partial / "job.json").read_text())["job"]["--group-size"] == 64

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jaxcomp.ptq.passes import Pass, Tracer
 
 import jaxcomp
 from jaxcomp.graph import paths
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.trace import trace
 from jaxcomp.ptq import marking, padding
-from jaxcomp.ptq.passes import Pass, Tracer
 from tests.toys import assert_close, mlp, mlp_params, normal, random_variables
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not everything")
@@ -137,7 +137,7 @@ def test_scales_smoothing_and_errors_are_those_of_the_unpadded_data():
         options |= {"scheme": "fp8", "smooth": 0.5, "correction": 0.5, "report": rows.append}
         _, packed = jaxcomp.quantize(mlp, floats, [(x,)], **options)
         weights = paths.packed(packed).values()
-        return [(w.dequantize(), w._inputs) for w in weights], [row[2:4] for row in rows]
+        return [(w.dequantize(), w.input_rounding) for w in weights], [row[2:4] for row in rows]
 
     floats, x = mlp_params(8, 8, 8), np.where(RIGHT[..., None], X, 1e3 * X)
     x[3] = np.nan

@@ -9,6 +9,7 @@ import pytest
 import jaxcomp
 from jaxcomp.graph import paths
 from jaxcomp.ptq import gptq
+from jaxcomp.ptq.options import RecipeOptions
 from jaxcomp.ptq.recipe import Recipe
 from tests.toys import (
     assert_close,
@@ -88,7 +89,7 @@ def test_smoothing_tames_an_outlier_and_changes_nothing_by_itself():
         errors.append(error(apply(params, x), mlp(floats, x)))
     assert errors[1] < errors[0] / 50
     weight = params["fc1"]["w"]
-    unrounded = dataclasses.replace(weight, _inputs=dataclasses.replace(weight._inputs, grid=None))
+    unrounded = weight.with_input_rounding(dataclasses.replace(weight.input_rounding, grid=None))
     assert_close(apply(paths.replace(params, {"fc1/w": unrounded}), x), mlp(expanded(params), x))
 
 
@@ -216,7 +217,7 @@ def test_poor_data_is_survived_and_reported(x, options, note):
 def test_what_cannot_be_quantized_is_named():
     def apply(params, ids):
         x = params["table"][ids] @ params["w"]
-        return jax.lax.cond(True, lambda: x @ params["hidden"], lambda: x) @ params["table"].T
+        return jax.lax.cond(True, lambda: x @ params["hidden"], lambda: x)
 
     floats = {"table": X, "w": PARAMS["fc1"]["w"], "hidden": PARAMS["fc2"]["w"], "idle": X}
     with pytest.warns(UserWarning, match="(?s)table.*gather.*hidden.*cond.*idle.*not used"):
@@ -257,9 +258,9 @@ def test_each_layer_gets_a_grouping_that_fits_it(caplog):
     assert summary.group_sizes == {"c": 27, "a": 72, "b": 4} and "group" in str(summary)
     assert "27 inputs for c; 72 inputs for a; 4 inputs for b" in caplog.text
     sizes = {4096: 128, 192: 64, 96: 32, 48: 48, 1000: 40, 147: 49, 262: 262}
-    assert {n: Recipe.of().for_row(n).group_size for n in sizes} == sizes
+    assert {n: Recipe.of(RecipeOptions()).for_row(n).group_size for n in sizes} == sizes
     with pytest.raises(ValueError, match="None of the group sizes"):
-        Recipe.of().for_layers({"a": 128, "b": 48})
+        Recipe.of(RecipeOptions()).for_layers({"a": 128, "b": 48})
 
 
 def test_batches_of_any_size_from_one_buffer():

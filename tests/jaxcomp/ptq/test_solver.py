@@ -4,9 +4,11 @@ import pytest
 
 import jaxcomp
 from jaxcomp.numerics import formats
-from jaxcomp.ptq import gptq, linalg, smoothing
+from jaxcomp.ptq import correction, gptq, linalg, smoothing
+from jaxcomp.ptq.options import RecipeOptions
 from jaxcomp.ptq.recipe import Recipe
-from jaxcomp.ptq.statistics import Statistics
+from jaxcomp.ptq.statistics import Drift, Moments
+from pallas_kernels.packed_matmul.reference import to_codes, to_values
 from tests.toys import mean_square, normal
 
 N, M = 96, 10
@@ -48,16 +50,39 @@ def test_the_codes_are_those_of_the_published_algorithm(act_order, implementatio
     assert rows[0].rtn_error == mean_square(X @ (W - plain["w"].dequantize()))
 
 
-@pytest.mark.parametrize("projection", [np.eye(N, dtype=np.float32), W.T])
-def test_the_correction_is_the_least_squares_fit_to_the_float_outputs(projection):
-    recipe = Recipe.of("w8a16", group_size=32, correction=1, search=False)
+def test_spans_joined_rows_and_sampled_rows_keep_the_codes_and_the_errors(monkeypatch):
+    def two(params, x):
+        return x @ params["a"], x @ params["b"]
+
+    monkeypatch.setattr(gptq, "_SPAN", 64)
+    x = normal(0, 900, 200) @ normal(1, 200, 200)
+    floats = {"a": normal(2, 200, 512) * np.exp(normal(3, 512)), "b": normal(4, 200, 3)}
+    rows, options = [], {"group_size": 40, "fast": True}
+    _, params = jaxcomp.quantize(two, floats, [(x,)], report=rows.append, **options)
+    _, plain = jaxcomp.quantize(two, floats, [(x,)], method="rtn", group_size=40)
+    hessian = np.float64(x).T @ x
+    for row, (name, w) in zip(rows, floats.items(), strict=True):
+        scale, order = np.repeat(params[name].scale, 40, 1), np.argsort(-hessian.diagonal())
+        expected = textbook_gptq(w.T, hessian, scale, order)
+        assert np.mean(expected == params[name].codes().T) > 0.995
+        assert row.error == mean_square(x @ (w - params[name].dequantize()))
+        rtn_error = np.mean((x @ (w - plain[name].dequantize())) ** 2)
+        assert row.rtn_error == pytest.approx(rtn_error, 0.1 if name == "a" else 1e-3)
+
+
+@pytest.mark.parametrize("projected", [False, True])
+def test_the_correction_is_the_least_squares_fit_to_the_float_outputs(projected):
+    recipe = Recipe.of(RecipeOptions(scheme="w8a16", group_size=32, correction=1, search=False))
     noisy = X + 0.5 * normal(3, *X.shape)
-    drift = projection @ (X - noisy).T @ noisy
-    seen = Statistics([(noisy.T @ noisy)[None]], drift[None], np.ones((1, N)), np.float32([400]))
-    curvature, _ = gptq.factor(recipe, seen, 0, None, 1e-6)
+    sums = (W.T if projected else np.eye(N, dtype=np.float32)) @ (X - noisy).T @ noisy
+    moments = Moments([(noisy.T @ noisy)[None]], np.ones((1, N)), np.float32([400]))
+    hessian, _ = gptq.factor(recipe, moments, 0, None, 1e-6)
     best = np.linalg.lstsq(noisy, X @ W)[0]
     assert abs(best - W).max() > 0.5
-    np.testing.assert_allclose(gptq.solve(recipe, W.T, None, curvature).values.T, best, atol=0.04)
+    shift, _ = correction.regress(moments, Drift(sums[None], moments.tokens, projected), 0, 1e-6)
+    (rounded,), _ = gptq.solve(recipe, recipe.format, [W.T], None, hessian, shift)
+    values = to_values(to_codes(rounded.words, recipe.format.grid, N), rounded.scale, None)
+    np.testing.assert_allclose(values.T, best, atol=0.04)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +101,7 @@ def test_an_asymmetric_range_holds_zero():
 
 @pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "fp8-dynamic"])
 def test_the_search_never_loses_and_its_scales_can_be_stored(name):
-    format_, weight = Recipe.of(name).format_of("w", 96), normal(0, 20, 96)
+    format_, weight = Recipe.of(RecipeOptions(scheme=name)).format_of("w", 96), normal(0, 20, 96)
     groups, importance = weight.reshape(20, format_.groups(96), -1), normal(1, 96) ** 2
 
     def loss(scales):

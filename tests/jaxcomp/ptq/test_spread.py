@@ -14,8 +14,9 @@ from jax.sharding import PartitionSpec as P
 import jaxcomp
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.ptq import gptq, statistics
-from jaxcomp.ptq.passes import Tracer
+from jaxcomp.ptq.options import RecipeOptions
 from jaxcomp.ptq.recipe import Recipe
+from jaxcomp.ptq.stages import Tracer
 from tests.toys import normal
 
 # The devices cannot share the ten outputs, or the 7 x 6 tokens, evenly.
@@ -74,22 +75,22 @@ def test_only_the_finished_sums_cross_between_devices():
         text = function.lower(*arguments).compile().as_text()
         return re.findall(r"= (.*?) (all-\w+(?:-all)?|reduce-scatter|collective-permute)\(", text)
 
-    x, recipe = normal(0, 64, 32), Recipe.of(fast=True, group_size=32)
-    weights = Tracer(mlp).trace(PARAMS, Inputs((x,), {})).weights
-    add = jax.jit(functools.partial(statistics.add, weights.by_leaf()["up"]))
+    x, recipe = normal(0, 64, 32), Recipe.of(RecipeOptions(fast=True, group_size=32))
+    up = Tracer(mlp).trace(PARAMS, Inputs((x,), {})).weights.by_leaf()["up"]
     with jax.set_mesh(mesh_of(AxisType.Auto)):
         split = functools.partial(jax.device_put, device=P(("data", "model")))
-        arguments = statistics.empty(1, 32, 0), [split(x)], None, None
-        assert not collectives(add, *arguments)
-        sums = add(*arguments)
-        assert sum("32,32]" in shape for shape, _ in collectives(statistics._combined, sums)) == 1
-        seen = statistics.combined(sums)
-        np.testing.assert_allclose(seen.strips[0][0], x.T @ x, atol=1e-4)
-        curvature, _ = gptq.factor(recipe, seen, 0, None, 0.01)
-        arguments = recipe, split(PARAMS["up"].T), None, curvature
+        arguments = statistics._Tokens(up, up), statistics.no_moments(1, 32), [split(x)]
+        assert not collectives(statistics.add_moments, *arguments)
+        sums = statistics.add_moments(*arguments)
+        crossing = collectives(statistics.combined, sums, None)
+        assert sum("32,32]" in shape for shape, _ in crossing) == 1
+        moments = statistics.combined(sums, None).moments
+        np.testing.assert_allclose(moments.strips[0][0], x.T @ x, atol=1e-4)
+        hessian, _ = gptq.factor(recipe, moments, 0, None, 0.01)
+        arguments = recipe, recipe.format, [split(PARAMS["up"].T)], None, hessian, None
         # Only the errors for the report, which are scalars.
         assert all("[]" in shape for shape, _ in collectives(gptq.solve, *arguments))
-        assert gptq.solve(*arguments).words.addressable_shards[0].data.shape == (12, 4)
+        assert gptq.solve(*arguments)[0][0].words.addressable_shards[0].data.shape == (12, 4)
 
 
 def test_one_explicit_axis_may_split_both_the_batch_and_a_packed_weight():

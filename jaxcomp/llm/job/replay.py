@@ -1,0 +1,94 @@
+"""Reads finished blocks back as they were solved, so that a resumed job can run them again.
+
+A shard has its smoothing folded in, which float16 cannot always do exactly. So the few arrays that
+folding changes are kept beside it, and a replay gives the very activations that were lost.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxcomp.graph import hosts
+from jaxcomp.llm.io.writer import Writer
+from jaxcomp.llm.job import array_file
+from jaxcomp.llm.models.dense import Flat, Leaf
+from jaxcomp.llm.settings import Job
+from jaxcomp.numerics.input_rounding import InputRounding
+from jaxcomp.numerics.quantized_array import QuantizedArray
+from jaxcomp.spelling import option
+
+_NAME = re.compile(r"unfolded-[0-9]+\.(bin|json(\.tmp)?)")
+
+
+def _index(folder: Path, number: int) -> Path:
+    return folder / f"unfolded-{number}.json"
+
+
+def _arrays(block: Flat) -> dict[str, np.ndarray]:
+    result: dict[str, np.ndarray] = {}
+    for name, leaf in block.items():
+        parts: dict[str, object] = {"": leaf}
+        if isinstance(leaf, QuantizedArray):
+            parts = {":words": leaf.words, ":scale": leaf.scale, ":zero": leaf.zero}
+            if (rounding := leaf.input_rounding) is not None:
+                parts |= {":smoothing": rounding.smoothing, ":input_scale": rounding.scale}
+        result |= {name + part: np.asarray(x) for part, x in parts.items() if x is not None}
+    return result
+
+
+def keep_unfolded(folder: Path, number: int, solved: Flat, folded: Flat) -> None:
+    """Saves the arrays of a block that folding replaced. Call it before the shard is written."""
+    stored = _arrays(folded)
+    if changed := [(name, x) for name, x in _arrays(solved).items() if stored.get(name) is not x]:
+        array_file.write(_index(folder, number), changed)
+
+
+def read_block(job: Job, folder: Path, number: int, writer: Writer | None) -> dict[str, Leaf]:
+    """Returns a finished block on every host. Only host 0 has the `writer` and the files."""
+    arrays: dict[str, Any] = {}
+    with hosts.together():
+        if writer is not None:
+            arrays = _arrays(writer.read_block(number))
+            if (index := _index(folder, number)).exists():
+                try:
+                    arrays |= array_file.read(index)
+                except ValueError as error:
+                    raise ValueError(f"{error}. Pass {option('restart', True)}.") from error
+    arrays, block = _from_first_host(arrays), dict[str, Leaf]()
+    for name, shape in job.config.blocks[number].shapes().items():
+        if name in arrays:
+            block[name] = arrays[name]
+            continue
+        format_ = job.formats[job.config.prefix(number) + name.removesuffix(".weight")]
+        words, scale = arrays[f"{name}:words"], arrays[f"{name}:scale"]
+        zero, smoothing, step = (
+            arrays.get(f"{name}:{part}") for part in ("zero", "smoothing", "input_scale")
+        )
+        rounding = None
+        if smoothing is not None or format_.inputs is not None:
+            rounding = InputRounding(smoothing, step, format_.grid if format_.inputs else None)
+        dtype = scale.dtype
+        block[name] = QuantizedArray(words, scale, zero, rounding, shape, dtype, (0,), format_.grid)
+    return block
+
+
+def _from_first_host(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    if jax.process_count() == 1:
+        return arrays
+    result = {}
+    listed = [[name, array.dtype.name, array.shape] for name, array in arrays.items()]
+    for name, dtype, shape in hosts.as_on_first(listed):
+        own = arrays[name] if arrays else np.zeros(shape, dtype)
+        content = multihost_utils.broadcast_one_to_all(own.ravel().view(np.uint8))
+        result[name] = np.asarray(content, np.uint8).view(dtype).reshape(shape)
+    return result
+
+
+def delete(folder: Path) -> None:
+    for path in [*folder.glob("unfolded-*")]:
+        if _NAME.fullmatch(path.name):
+            path.unlink()

@@ -1,0 +1,97 @@
+"""Moves a layer's weights between three layouts: its leaf, its matrices and its operand."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcomp.graph.layers.matmul import Product
+from jaxcomp.numerics.input_rounding import InputRounding
+from jaxcomp.numerics.quantized_array import as_rows
+from jaxcomp.ptq import sharding
+from jaxcomp.ptq.gptq import Rounded
+from jaxcomp.ptq.segments import Readers
+from pallas_kernels.grids import Grid
+from pallas_kernels.packed_matmul.reference import to_codes, to_values
+
+
+class Layer(NamedTuple):
+    """A quantized layer: each matrix of its stack, and what it does to its input."""
+
+    grid: Grid
+    matrices: list[Rounded]
+    rounding: InputRounding | None
+
+
+@jax.jit(static_argnums=(0, 1))
+def matrices(
+    rows: tuple[int, ...], shape: tuple[int, ...], leaf: jax.Array, position: tuple[int, ...]
+) -> list[jax.Array]:
+    """Returns the [outputs, inputs] matrices of one layer, given a product's `rows` and `shape`."""
+    return [sharding.shard(matrix) for matrix in as_rows(leaf, rows)[position].reshape(shape)]
+
+
+@jax.jit
+def replicated_stack(matrices: list[jax.Array]) -> jax.Array:
+    return sharding.replicate(jnp.stack(matrices))
+
+
+@jax.jit(static_argnums=0)
+def float_operands(
+    readers: Readers, leaves: list[jax.Array], positions: list[tuple[int, ...]]
+) -> list[jax.Array]:
+    """Returns the weight operand of each product, from its leaf."""
+    layers = zip(readers.products, leaves, positions, strict=True)
+    return _operands(readers, [as_rows(x, p.rows)[at].reshape(p.shape) for p, x, at in layers])
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def rounded_operands(
+    readers: Readers,
+    grids: tuple[Grid, ...],
+    dtypes: tuple[np.dtype, ...],
+    stacks: Sequence[list[Rounded]],
+) -> list[jax.Array]:
+    """Returns the weight operand of each product, from its codes, by way of its leaf's dtype."""
+    dense = []
+    for product, grid, dtype, stack in zip(readers.products, grids, dtypes, stacks, strict=True):
+        values = [to_values(to_codes(m.words, grid, product.shape[2]), *m[1:]) for m in stack]
+        # Without the barrier, XLA may drop a cast that the operand's undoes.
+        dense.append(jax.lax.optimization_barrier(jnp.stack(values).astype(dtype)))
+    return _operands(readers, dense)
+
+
+def _operands(readers: Readers, stacks: list[jax.Array]) -> list[jax.Array]:
+    return [
+        product.operand(stack) if axis is None else sharding.shard(product.operand(stack), axis)
+        for product, stack, axis in zip(readers.products, stacks, readers.shard_axes, strict=True)
+    ]
+
+
+def joined(
+    product: Product, leaf_shape: tuple[int, ...], layers: list[Layer]
+) -> tuple[Rounded, InputRounding | None]:
+    """Joins the layers of one leaf, given in row-major order, as a `QuantizedArray` holds them."""
+    rows = [leaf_shape[axis] for axis in product.rows]
+    indexed = rows[: len(product.view.index)]
+    lead = len(indexed) + len(product.view.behind(product.stacked))
+    outputs = product.shape[1]
+
+    def join(*parts: jax.Array) -> jax.Array:
+        shape = rows
+        if len(parts[0]) < outputs and len(parts) == math.prod(rows[:lead]):
+            shape = rows[:lead] + [1] * len(rows[lead:])  # One scale serves each whole matrix.
+        elif len(parts[0]) < outputs:
+            parts = tuple(jnp.repeat(part, outputs, 0) for part in parts)
+        if len(parts) == 1 and [*parts[0].shape[:-1]] == shape:
+            return parts[0]
+        return sharding.in_turn(jnp.concatenate(parts).reshape(*shape, -1))
+
+    def stack(*parts: jax.Array) -> jax.Array:
+        return jnp.stack(parts).reshape((*indexed, *parts[0].shape)) if indexed else parts[0]
+
+    rounded = jax.tree.map(join, *(matrix for layer in layers for matrix in layer.matrices))
+    return rounded, jax.tree.map(stack, *(layer.rounding for layer in layers))

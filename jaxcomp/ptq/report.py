@@ -1,0 +1,23 @@
+"""What a quantization says about each matrix."""
+
+from typing import NamedTuple
+
+
+class LayerReport(NamedTuple):
+    """How one matrix fared.
+
+    Attributes:
+      name: its leaf, with its position in brackets if the leaf is a stack.
+      method: "gptq" or "rtn".
+      error: the mean squared error that rounding adds to an output, on the calibration tokens. With
+        correction it is measured from the corrected weight. None without calibration.
+      rtn_error: the same for plain rounding to nearest. From 256 outputs up, it may be an
+        estimate from at least 128 of them.
+      note: what was done other than asked, if anything.
+    """
+
+    name: str
+    method: str
+    error: float | None
+    rtn_error: float | None
+    note: str | None
