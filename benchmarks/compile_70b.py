@@ -90,10 +90,20 @@ def compiling_jit(function: Any = None, **options: Any) -> Any:
 
 
 class FromTheHost:
-    """Activations that wait off the device."""
+    """An `ActivationStore` in which all activations wait off the device."""
 
-    def __init__(self, array: Phantom) -> None:
-        self.load = functools.partial(Phantom, array.shape, array.dtype, array.sharding)
+    def __init__(self) -> None:
+        self._shapes: dict[Any, dict[int, Any]] = {}
+
+    def prefetch(self, address: Any, slots: Any) -> None:
+        pass
+
+    def load(self, address: Any, slots: Any) -> dict[int, Phantom]:
+        found = {slot: self._shapes[address][slot] for slot in slots}
+        return {slot: Phantom(x.shape, x.dtype, x.sharding) for slot, x in found.items()}
+
+    def save(self, address: Any, arrays: Any, keep: Any = ()) -> None:
+        self._shapes.setdefault(address, {}).update(described(arrays))
 
 
 def main() -> None:
@@ -113,54 +123,50 @@ def main() -> None:
         else jax.devices()[:1]
     )
 
-    import orbax.checkpoint  # noqa: F401  (It must get the real jit.)
-
     typeof = jax.typeof
     jax.jit, jax.typeof = compiling_jit, lambda x: typeof(described(x))
     from benchmarks import llamas
-    from jaxcomp.llm import settings
+    from jaxcomp.graph.inputs import Inputs
+    from jaxcomp.llm import options, settings
     from jaxcomp.llm.data import batching
     from jaxcomp.llm.io import reader
     from jaxcomp.llm.job import block
-    from jaxcomp.llm.memory import limits, planner
-    from jaxcomp.ptq import engine, fallbacks, passes, recipe, store
+    from jaxcomp.llm.memory import planner
+    from jaxcomp.ptq import engine, stages, store
 
-    trace = passes.Tracer.trace
-    passes.Tracer.trace = lambda self, params, x: trace(self, described(params), x)
-    # The vectors that round a layer's input are joined outside `jit`, so they are left out.
-    join = fallbacks.assemble
-    fallbacks.assemble = lambda *given: join(
-        *given[:3], [x._replace(rounding=None) for x in given[3]]
-    )
+    trace = stages.Tracer.trace
+    stages.Tracer.trace = lambda self, params, x: trace(self, described(params), x)
     with tempfile.TemporaryDirectory() as folder:
         source = reader.Checkpoint(
             args.model or llamas.write_config(Path(folder), llamas.LLAMA_70B)
         )
+    recipe = {"method": args.method, "scheme": args.scheme, "devices": len(devices)}
+    given = options.JobOptions(calibration=["text"], samples=512, length=args.length, **recipe)
     # With a limit of one byte, the plan leaves no activations on the device.
-    target = limits.Machine(devices[0].platform, 1, 1)
-    amount = {"samples": 512, "length": args.length, "devices": len(devices)}
-    work = settings.Job.of(
-        source, recipe.Recipe.of(args.scheme, args.method), target, has_text=True, **amount
-    )
+    work = settings.Job.from_options(source, given, settings.Machine(devices[0].platform, 1, 1))
     config, mesh = work.config, jax.sharding.Mesh(np.array(devices), ("devices",))
 
     def array(shape: tuple[int, ...], dtype: Any) -> Phantom:
         return Phantom(shape, dtype, jax.NamedSharding(mesh, jax.P(*["devices"][: len(shape) - 1])))
 
-    shapes = config.block()
+    shapes = config.blocks[0].shapes()
     params, _prefetched = (
         reader.nest({name: array(shape, work.dtype) for name, shape in shapes.items()})
         for _ in range(2)
     )
-    tokens = batching.batches([[0] * args.length] * 512, args.length, len(devices))[:3]
-    stored = FromTheHost(array((*tokens[0].ids.shape, config.hidden), work.working_dtype))
-    batches = [
-        engine.Batch(x, x if last or work.recipe.correction else None, last, FromTheHost)
-        for last in (False, False, True)
-        for x in [store.Held(stored.load(), stored=stored)]
-    ]
+    rows = len(devices) * batching.rows_per_device(
+        512, args.length, len(devices), work.batch_tokens
+    )
+    shape = rows, args.length
+    inputs = described((array((*shape, config.hidden), work.working_dtype), array(shape, bool)))
+    streams, waiting = store.BOTH if work.recipe.correction else store.QUANTIZED, FromTheHost()
+    plain = Inputs(tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs), {})
+    batches = [*[engine.Batch(plain, streams)] * 2, engine.Batch(plain, store.BOTH, held_out=True)]
+    for number, batch in enumerate(batches):
+        for stream in batch.streams:
+            waiting.save(store.Address(number, stream), dict(enumerate(inputs)))
     with jax.set_mesh(mesh):
-        block.BlockSolver(work, tokens)(0, params, batches, lambda: None)
+        block.BlockSolver(work)(0, params, batches, waiting)
 
     print(
         "| stage | alive, GiB | outputs and temporaries | peak | compile, s |\n" + "|---" * 5 + "|"

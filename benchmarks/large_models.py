@@ -1,8 +1,8 @@
-"""Measures the plan, the cost of depth, and resuming, on Llamas of random weights.
+"""Measures the plan, the cost of size, and resuming, on Llamas of random weights.
 
 python -m benchmarks.large_models plan      # planned against measured memory
 python -m benchmarks.large_models spill     # the same, with and without a tight limit
-python -m benchmarks.large_models depth     # 16 blocks against 160
+python -m benchmarks.large_models growth    # twice the blocks, and twice the tokens
 python -m benchmarks.large_models kills     # twenty kills at random moments
 python -m benchmarks.large_models runtime   # the runtime's own footprint
 """
@@ -72,10 +72,12 @@ def spill(out: Path) -> None:
         print(f"limit {limit}: {seconds:.0f} s, {peak:.3f} GB, planned {planned:.3f}", flush=True)
 
 
-def depth(out: Path) -> None:
-    for blocks in (16, 160):
-        seconds, peak, planned = run(out, job(out, (1024, 2816, blocks, 16, 16, 4096), 8, 256))
-        print(f"{blocks} blocks: {seconds:.0f} s, {peak:.3f} GB, planned {planned:.3f}", flush=True)
+def growth(out: Path) -> None:
+    for blocks, samples in ((8, 32), (16, 32), (8, 64)):
+        arguments = job(out, (512, 1408, blocks, 8, 8, 4096), samples, 256)
+        seconds, peak, planned = run(out, arguments)
+        cost = f"{seconds:.0f} s, {peak:.3f} GB, planned {planned:.3f}"
+        print(f"{blocks} blocks, {samples * 256} tokens: {cost}", flush=True)
 
 
 def kills(out: Path) -> None:
@@ -90,30 +92,29 @@ def kills(out: Path) -> None:
     expected = {path.name: path.read_bytes() for path in result.glob("*.safetensors")}
     shutil.rmtree(result)
 
-    def written() -> int:
-        return len([*partial.glob("model/model-*")]) - 1
+    def begun() -> int:
+        """The blocks whose shards have been started. The first shard holds the embedding."""
+        return max(len([*partial.glob("model/model-*")]) - 1, 0)
 
-    def saved() -> int:
-        return max((int(path.parent.name[6:]) for path in partial.glob("after-*/last")), default=0)
-
-    lost, in_writes = [], 0
+    lost, before = [], 0
     for kill in range(20):
-        before = saved()
         process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-        while saved() == before and process.poll() is None:
+        while begun() <= before + 1 and process.poll() is None:
             time.sleep(0.01)
-        time.sleep(rng.uniform(0, 0.4))
-        shards = written()
-        while kill % 2 and written() == shards and process.poll() is None:
+        time.sleep(rng.uniform(0, 0.1))
+        shards = begun()
+        while kill % 2 and begun() == shards and process.poll() is None:
             time.sleep(0.0005)
         process.kill()
         resumed = re.search(r"Going on after block (\d+)", process.communicate()[1])
-        if process.returncode != -9 or before != int(resumed[1] if resumed else 0):
-            sys.exit("The job ended before its kill, or did not go on from its last save.")
-        lost.append(written() - saved())
-        in_writes += written() > saved()
-    subprocess.run(command, check=True, capture_output=True)
+        if process.returncode != -9:
+            sys.exit("The job ended before its kill.")
+        lost += [before - int(resumed[1] if resumed else 0)] if kill else []
+        before = begun()
+    last = subprocess.run(command, check=True, capture_output=True, text=True)
+    lost.append(before - int(re.findall(r"Going on after block (\d+)", last.stderr)[0]))
     same = expected == {path.name: path.read_bytes() for path in result.glob("*.safetensors")}
+    in_writes = sum(map(bool, lost))
     print(f"{in_writes} of 20 kills fell in a write. The most finished blocks lost: {max(lost)}.")
     print(f"The weights are {'byte-identical' if same else 'DIFFERENT'}.")
 
@@ -122,7 +123,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parts = {part.__name__: part for part in (plan, spill, depth, kills, runtime)}
+    parts = {part.__name__: part for part in (plan, spill, growth, kills, runtime)}
     parser.add_argument("part", choices=parts)
     parser.add_argument("--out", type=Path, default=Path("out/large-models"))
     args = parser.parse_args()

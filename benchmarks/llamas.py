@@ -1,6 +1,6 @@
 """Llama configs, and checkpoints of random weights.
 
-python -m benchmarks.llamas FOLDER HIDDEN MLP BLOCKS HEADS KV_HEADS VOCABULARY
+python -m benchmarks.llamas FOLDER HIDDEN MLP BLOCKS HEADS KV_HEADS VOCABULARY [TOKENS]
 """
 
 import json
@@ -38,7 +38,7 @@ def write_config(folder: Path, raw: dict) -> Path:
     return folder
 
 
-def write(folder: Path, raw: dict) -> Path:
+def write(folder: Path, raw: dict, tokens: int = 100_000) -> Path:
     """Writes a shard per block, a tokenizer of letters, and text.txt to calibrate on."""
     write_config(folder, raw)
     shape, rng, places = configs.parse(raw), np.random.default_rng(0), {}
@@ -63,9 +63,9 @@ def write(folder: Path, raw: dict) -> Path:
     model = {"type": "BPE", "vocab": {c: i for i, c in enumerate(letters)}, "merges": []}
     tokenizer = {"version": "1.0", "added_tokens": [], "model": model}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "text.txt").write_text("".join(rng.choice(letters, 100_000)), "utf-8")
+    (folder / "text.txt").write_text("".join(rng.choice(letters, tokens)), "utf-8")
     return folder
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), config(*map(int, sys.argv[2:])))
+    write(Path(sys.argv[1]), config(*map(int, sys.argv[2:8])), *map(int, sys.argv[8:]))

@@ -4,11 +4,9 @@ import ctypes
 import platform
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_ARENA_MAX = -8
 # Activations that replace narrower ones leave holes, which are given back at this interval.
 TRIM_BYTES = 2**26
-# glibc maps a larger allocation on its own, and unmaps it when it is freed.
-LARGEST_BLOCK = 2**25
 _allocated = 0
 
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.llm import malloc
 from jaxcomp.llm.data.batching import Tokens
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.models import decoder
@@ -16,8 +15,11 @@ from jaxcomp.llm.models.decoder import Params
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import Track
 
-# Logits are made for this many tokens at a time, since each has a whole vocabulary of them.
-CHUNK = 128
+# Logits are made for this many tokens and this span of the vocabulary at a time, so they stay in
+# a CPU's cache.
+CHUNK, SPAN = 512, 2048
+# The logit of a token that an earlier span has counted.
+_COUNTED = -1e30
 # The exponential of a larger mean loss overflows.
 _LARGEST_LOSS = 700
 
@@ -50,6 +52,24 @@ class Scores(NamedTuple):
     kl: float | None = None
     kl_standard_error: float | None = None
     top1_agreement: float | None = None
+
+
+class _Span(NamedTuple):
+    """What one span of the vocabulary adds to a softmax, for each token.
+
+    Attributes:
+      peak: [models, tokens], the greatest logit.
+      total: the sum of the weights exp(logit - peak), in the same shape.
+      target: the logit of the next token, if that lies in this span.
+      gap: [tokens], the reference's logits less the model's, summed under the reference's weights.
+      agrees: whether both have their peak at one place.
+    """
+
+    peak: jax.Array
+    total: jax.Array
+    target: jax.Array
+    gap: jax.Array
+    agrees: jax.Array
 
 
 def run(checkpoint: Checkpoint, batches: Sequence[Tokens], track: Track) -> Hidden:
@@ -102,12 +122,11 @@ def _measured(batch: Tokens, models: Sequence[Hidden], number: int) -> list[np.n
     real = batch.mask[:, 1:]
     ids = batch.ids[:, 1:][real]
     states = [np.asarray(each.states[number])[:, :-1][real] for each in models]
-    parts = []
-    for start in range(0, len(ids), CHUNK):
-        rows = np.arange(start, start + CHUNK).clip(max=len(ids) - 1)
+    parts, size = [], min(CHUNK, batch.ids.size)
+    for start in range(0, len(ids), size):
+        rows = np.arange(start, start + size).clip(max=len(ids) - 1)
         part = _measures(specs, ends, [x[rows] for x in states], ids[rows])
         parts.append(np.asarray(part)[:, : len(ids) - start])
-        malloc.trim()
     return parts
 
 
@@ -116,14 +135,33 @@ def _measures(
     specs: tuple[Spec, ...], ends: list[Params], states: list[jax.Array], targets: jax.Array
 ) -> jax.Array:
     """For each token: each model's loss and, with two models, their KL and whether they agree."""
-    logits = list(map(decoder.logits_by_column, specs, ends, states))
-    logs = [jax.nn.log_softmax(x, 0) for x in logits]
-    measures = [-log[targets, jnp.arange(len(targets))] for log in logs]
-    if len(logs) == 2:
-        # The softmax has found the maxima already, which makes this cheaper than two argmaxes.
-        best, reference_best = (x == x.max(0) for x in logits)
-        measures += [
-            (jnp.exp(logs[1]) * (logs[1] - logs[0])).sum(0),
-            (best & reference_best).any(0),
-        ]
-    return jnp.stack(measures)
+    vocabulary = specs[0].vocabulary
+    size = min(SPAN, vocabulary)
+
+    def summed(start: jax.Array) -> _Span:
+        first = jnp.minimum(start, vocabulary - size)  # The last span overlaps the one before.
+        ids = first + jnp.arange(size)[:, None]
+        models = zip(specs, ends, states, strict=True)
+        logits = jnp.stack([decoder.logits_in_span(*model, first, size) for model in models])
+        logits = jnp.where(ids >= start, logits, _COUNTED)
+        peak = logits.max(1, keepdims=True)
+        weights = jnp.exp(logits - peak)
+        return _Span(
+            peak=peak[:, 0],
+            total=weights.sum(1),
+            target=logits[:, (targets - first).clip(0, size - 1), jnp.arange(len(targets))],
+            gap=(weights[-1] * (logits[-1] - logits[0])).sum(0),
+            agrees=(logits == peak).all(0).any(0),
+        )
+
+    spans = jax.lax.map(summed, jnp.arange(0, vocabulary, size, dtype=jnp.int32))
+    peak = spans.peak.max(0)
+    shares = jnp.exp(spans.peak - peak)
+    total = (shares * spans.total).sum(0)
+    target = spans.target[targets // size, :, jnp.arange(len(targets))].T
+    losses = jnp.log(total) + peak - target
+    if len(specs) == 1:
+        return losses
+    gap = (shares[:, 1] * spans.gap).sum(0) / total[1]
+    kl = gap - (peak[1] - peak[0]) - jnp.log(total[1] / total[0])
+    return jnp.vstack([losses, kl, (spans.agrees & (spans.peak == peak).all(1)).any(0)])

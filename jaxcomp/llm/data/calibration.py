@@ -4,8 +4,8 @@ The held-out sequences never depend on the recipe, so the reports of two recipes
 """
 
 import contextlib
+import functools
 import itertools
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,13 +13,12 @@ from jaxcomp.llm.data import own_text, texts
 from jaxcomp.llm.data.repeats import SHARE, Seen
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.models.generation import Sampler
 from jaxcomp.llm.options import Text
 from jaxcomp.llm.progress import LOG, Track
 from jaxcomp.spelling import option
 
 HELD_OUT = 4
-# The most tokens in each of the texts that a model writes to be scored on.
-PIECE = 128
 # How many of a text's further sequences are searched for new ones to hold out.
 _CANDIDATES = 1024
 # Users' seeds are below this, so the held-out text has random numbers of its own.
@@ -85,32 +84,18 @@ def from_model(
 ) -> Calibration:
     """Samples text at temperature 1 (arXiv 2410.17170). Each text starts from token `first`.
 
-    Each held-out sequence is a few short texts, end to end. Those are written side by side in few
-    steps, and apart from the calibration text, so a recipe that has no `samples` gets the same.
+    The held-out text is written apart, so a recipe that has no `samples` gets the same.
 
     There is memory for the caches of `rows` sequences, which changes the time and not the text.
     """
+    sampler = Sampler(checkpoint.config, checkpoint.lazy_params())
 
-    def track_held_out(description: str, steps: int) -> Iterable[int]:
-        return track("Writing held-out text", steps)
+    def write(kind: str, count: int, seed: int) -> list[list[int]]:
+        steps = functools.partial(track, f"Writing {kind} text")
+        return own_text.write(sampler, first, count, length, rows, seed, steps)
 
-    sequences = []
-    if samples:
-        sequences = own_text.write(checkpoint, first, samples, length, rows, seed, track)
-    each = math.ceil(length / PIECE)
-    pieces = own_text.write(
-        checkpoint,
-        first,
-        count=HELD_OUT * each,
-        length=math.ceil(length / each),
-        rows=min(rows, HELD_OUT) * each,
-        seed=seed + _HELD_OUT_SEEDS,
-        track=track_held_out,
-    )
-    check = [
-        [token for piece in pieces[start : start + each] for token in piece][:length]
-        for start in range(0, len(pieces), each)
-    ]
+    sequences = write("calibration", samples, seed) if samples else []
+    check = write("held-out", HELD_OUT, seed + _HELD_OUT_SEEDS)
     if not (is_new := bool(_new(sequences, check))):
         LOG.warning("The model repeats itself, so KL is of text like its calibration text.")
     return Calibration(sequences, check, is_new)

@@ -11,8 +11,6 @@ CPU_RUNTIME_MB = (358, 409, 472) if jax.__version_info__ < (0, 11) else (331, 34
 ACCELERATOR_RUNTIME_MB = 6000
 # Activations fill only this share of a limit, since the other terms may be slightly low.
 FILL = 0.95
-# The most sequences in one batch of the model's own text.
-WIDEST_TEXT_BATCH = 64
 
 STARTUP_SECONDS = 4.0
 # For each distinct block, by the recipes of CPU_RUNTIME_MB, and for each loop that writes text.

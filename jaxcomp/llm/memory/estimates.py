@@ -43,7 +43,7 @@ def stages(writes_text: bool) -> dict[str, tuple[str, ...]]:
         "embedding": ("embeddings",),
         **BLOCK_STAGES,
         "reading the head": ("head",),
-        "scoring": ("scoring", "freed logits"),
+        "scoring": ("scoring",),
     }
 
 
@@ -201,10 +201,8 @@ class Estimates:
         copies = 2 * self._working if self._platform == "cpu" else self._stored + self._working
         yield Part("head", "host", copies * table)
         chunk = named("chunk", scoring.CHUNK, "tokens that are scored at a time")
-        logits = 16 * chunk * self._vocabulary  # Four float32 arrays.
-        yield Part("scoring", "device", self._working * table + logits)
-        mapped = named("mapped", malloc.LARGEST_BLOCK, "bytes above which malloc frees at once")
-        yield Part("freed logits", "host", min(mapped, logits))
+        span = named("span", scoring.SPAN, "logits that are made for each of them at a time")
+        yield Part("scoring", "device", self._working * table + 32 * chunk * span)
 
 
 def _largest(parts: Iterable[Part]) -> dict[str, Part]:

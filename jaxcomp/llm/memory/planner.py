@@ -4,7 +4,7 @@ import functools
 import math
 import re
 
-from jaxcomp.llm.data import calibration
+from jaxcomp.llm.data import calibration, own_text
 from jaxcomp.llm.io import writer
 from jaxcomp.llm.memory import constants, hints, placement, quantity, timing
 from jaxcomp.llm.memory.estimates import Estimates, Part
@@ -12,7 +12,6 @@ from jaxcomp.llm.memory.plan import Plan, Term
 from jaxcomp.llm.memory.quantity import Symbol
 from jaxcomp.llm.settings import Job
 
-_MOST_ROWS = constants.WIDEST_TEXT_BATCH
 # A larger model does not write text merely to measure KL on.
 _LARGEST_TO_CHECK = 2**31
 
@@ -43,7 +42,7 @@ def _writing_rows(job: Job) -> int:
     """The most sequences that the model has the memory to write at once."""
     if job.has_text or job.hosts > 1:
         return 0
-    sizes, most = Estimates(job), min(max(job.samples, calibration.HELD_OUT), _MOST_ROWS)
+    sizes, most = Estimates(job), min(max(job.samples, calibration.HELD_OUT), own_text.WIDEST)
     used, limit = 0.0, job.machine.device_limit
     if job.machine.platform == "cpu":
         used, limit = sizes.runtime().size, job.machine.host_limit

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.llm.data import calibration
+from jaxcomp.llm.data import calibration, own_text
 from jaxcomp.llm.memory import constants, shapes
 from jaxcomp.llm.settings import Job
 from jaxcomp.ptq import footprint
@@ -83,14 +83,15 @@ def _writing_seconds(job: Job, speed: constants.Speed, rows: int) -> float:
     flops = (sum(block.flops(job.length) for block in blocks) + 2 * table) / speed.forward
     model = job.dtype.itemsize * sum(map(shapes.weights, blocks))
     model += job.working_dtype.itemsize * table
-    cache = rows * job.length * sum(block.cache_width() for block in blocks)
-    # With caches for only part of a batch, every pass still multiplies all of it.
-    passes, width = -(-job.samples // rows), min(job.samples, constants.WIDEST_TEXT_BATCH)
-    text = passes * job.length * (width * flops + speed.reading * (model + cache))
-    held_out = calibration.HELD_OUT * job.length * flops
-    held_out += min(calibration.PIECE, job.length) * speed.reading * model
-    programs = 2 if job.samples else 1
-    return programs * constants.TEXT_COMPILE_SECONDS + (text + held_out) / speed.flops
+    seconds = 0.0
+    for count in filter(None, (job.samples, calibration.HELD_OUT)):
+        batches, width, pieces = own_text.layout(count, job.length)
+        cache = min(rows, width) * job.length * sum(block.cache_width() for block in blocks)
+        # With caches for only part of a batch, every pass still multiplies all of it.
+        steps = batches * -(-width // rows) * job.length / pieces
+        step = width * pieces * flops + speed.reading * (model + cache)
+        seconds += constants.TEXT_COMPILE_SECONDS + steps * step / speed.flops
+    return seconds
 
 
 @functools.cache

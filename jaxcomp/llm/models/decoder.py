@@ -12,7 +12,7 @@ from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.dense import Multiply, Params, product
 from jaxcomp.llm.models.spec import Spec
 
-__all__ = ["Params", "embed", "logits", "logits_by_column", "model", "run_block"]
+__all__ = ["Params", "embed", "logits", "logits_in_span", "model", "run_block"]
 
 
 def model(spec: Spec, params: Params, tokens: jax.Array) -> jax.Array:
@@ -44,9 +44,12 @@ def logits(spec: Spec, params: Params, x: jax.Array, multiply: Multiply = produc
     return multiply(spec.norm(params, x), _head(params))
 
 
-def logits_by_column(spec: Spec, params: Params, x: jax.Array) -> jax.Array:
-    """Returns [vocabulary, tokens]. The head goes first, as a CPU copies the second operand."""
-    return product(_head(params).astype(x.dtype), spec.norm(params, x))
+def logits_in_span(
+    spec: Spec, params: Params, x: jax.Array, start: jax.Array, size: int
+) -> jax.Array:
+    """Maps [tokens, hidden] to [size, tokens], for the vocabulary from `start` on."""
+    head = jax.lax.dynamic_slice_in_dim(_head(params), start, size)
+    return product(head.astype(x.dtype), spec.norm(params, x))
 
 
 def _head(params: Params) -> jax.Array:

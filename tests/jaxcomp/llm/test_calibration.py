@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from jaxcomp.llm.data import calibration, repeats, texts
+from jaxcomp.llm.data import calibration, own_text, repeats, texts
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.progress import silently
@@ -121,7 +121,7 @@ def test_a_recipe_without_data_holds_out_what_the_others_do(checkpoint, count, h
 
 
 def test_a_model_writes_held_out_text_in_short_pieces_for_any_recipe(checkpoint, monkeypatch):
-    monkeypatch.setattr(calibration, "PIECE", 24)
+    monkeypatch.setattr(own_text, "_PIECE", 24)
     usual = calibration.from_model(checkpoint, 0, 12, 22, 16, 1, silently)
     assert len({*map(tuple, usual.sequences + usual.check)}) == 16 and usual.held_out
     assert calibration.from_model(checkpoint, 0, 0, 22, 4, 1, silently) == ([], usual.check, True)

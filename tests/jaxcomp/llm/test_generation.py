@@ -11,7 +11,6 @@ import jaxcomp
 from jaxcomp.llm.data import own_text
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.models import cache, generation
-from jaxcomp.llm.progress import silently
 from tests import tiny_llm
 from tests.tiny_llm import TOKENS
 
@@ -56,14 +55,15 @@ def test_a_model_writes_the_same_text_in_any_memory(tmp_path, monkeypatch):
         return (pick(logits, *others) + checksum.astype(jnp.int32)) % 96
 
     def write(rows, seed=0):
-        return own_text.write(checkpoint, 0, 15, 70, rows, seed, silently)
+        return own_text.write(sampler, 0, 15, 139, rows, seed, range)
 
     checkpoint = Checkpoint(tiny_llm.write(tmp_path / "model", dtype="bfloat16"))
-    monkeypatch.setattr(own_text, "_WIDEST", 8)
+    sampler = generation.Sampler(checkpoint.config, checkpoint.lazy_params())
+    monkeypatch.setattr(own_text, "WIDEST", 8)
     monkeypatch.setattr(generation, "_pick", sensitive)
     try:
         ample = write(8)
         assert write(3) == ample != write(8, seed=1)
     finally:
         generation._advance.clear_cache()
-    assert np.shape(ample) == (15, 70) and len({*map(tuple, ample)}) == 15
+    assert np.shape(ample) == (15, 139) and len({*map(tuple, ample)}) == 15
