@@ -144,7 +144,8 @@ def test_progress_of_format_1_still_resumes(model, whole, tmp_path):
     assert quantize(model, tmp_path / "out") == 0
     report, expected = tiny_llm.report(tmp_path / "out"), tiny_llm.report(whole)
     assert report["resumed_after"] == 1 and shards(tmp_path / "out")[name] == first
-    assert report["quality"]["kl"] == pytest.approx(expected["quality"]["kl"], 0.1)
+    spread = 2 * expected["quality"]["kl_standard_error"]  # Its first block has other codes.
+    assert report["quality"]["kl"] == pytest.approx(expected["quality"]["kl"], abs=spread)
     assert not partial.exists()
 
 

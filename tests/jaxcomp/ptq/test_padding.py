@@ -6,13 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from jaxcomp.ptq.passes import Pass, Tracer
 
 import jaxcomp
 from jaxcomp.graph import paths
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.trace import trace
 from jaxcomp.ptq import marking, padding
+from jaxcomp.ptq.segments import Operand
+from jaxcomp.ptq.stages import Tracer
 from tests.toys import assert_close, mlp, mlp_params, normal, random_variables
 
 pytestmark = pytest.mark.filterwarnings("ignore:Not everything")
@@ -95,19 +96,19 @@ def sums(apply, params, batches, masks):
         tracer = Tracer(marking.marked(apply, frozenset(), chosen))
         real = padding.masks_of(masks, [Inputs(batch, {}) for batch in batches], [])
         batches = [(batch, {}, each) for batch, each in zip(batches, real, strict=True)]
-    leaves = paths.flatten(params)
     for batch in batches:
-        current = Pass(tracer, chosen, params, Inputs(batch, {}))
-        current.resume(None)
-        while stop := current.stop:
-            product = stop.products[0]
+        inputs, weights = Inputs(batch, {}), paths.flatten(params)
+        live = dict(enumerate(inputs.arrays()))
+        for stage in tracer.stages(tracer.trace(params, inputs), chosen)[:-1]:
+            made, data = stage.run(weights, live)
+            live |= made
+            product = stage.readers.products[0]
             count = len(product.data)
-            x = np.asarray(jax.jit(product.tokens)(*stop.data[:count]))
-            x = x * np.asarray(stop.data[count])[..., None] if masks else x
-            old = found.get(stop.keys[0], (0, 0))
-            found[stop.keys[0]] = old[0] + x.swapaxes(1, 2) @ x, old[1] + x.any(2).sum()
-            weights = [leaves[name][index] for name, index in stop.keys]
-            current.resume([(w, None) for w in weights])
+            x = np.asarray(jax.jit(product.tokens)(*data[:count]))
+            x = x * np.asarray(data[count])[..., None] if masks else x
+            old = found.get(stage.keys[0], (0, 0))
+            found[stage.keys[0]] = old[0] + x.swapaxes(1, 2) @ x, old[1] + x.any(2).sum()
+            weights |= {key: Operand(weights[key.leaf][key.position], None) for key in stage.keys}
     return found
 
 

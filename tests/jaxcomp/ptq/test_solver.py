@@ -66,7 +66,7 @@ def test_spans_joined_rows_and_sampled_rows_keep_the_codes_and_the_errors(monkey
         expected = textbook_gptq(w.T, hessian, scale, order)
         assert np.mean(expected == params[name].codes().T) > 0.995
         assert row.error == mean_square(x @ (w - params[name].dequantize()))
-        rtn_error = np.mean((x @ (w - plain[name].dequantize())) ** 2)
+        rtn_error = float(np.mean((x @ (w - plain[name].dequantize())) ** 2))
         assert row.rtn_error == pytest.approx(rtn_error, 0.1 if name == "a" else 1e-3)
 
 
