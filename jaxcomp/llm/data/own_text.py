@@ -1,7 +1,7 @@
 """Has a model write its own calibration text (arXiv 2410.17170).
 
-A step reads the whole model, however few tokens it makes. So each sequence is several short texts,
-which are written side by side and then joined end to end.
+A step reads the whole model, however few tokens it makes. So the tokens of each sequence go to
+several short texts, which are written side by side. Joined end to end, they would calibrate worse.
 """
 
 import itertools
@@ -35,7 +35,7 @@ def write(
     seed: int,
     track: Callable[[int], Iterable[int]],
 ) -> list[list[int]]:
-    """Samples `count` sequences of `length` tokens at temperature 1. Texts start from `first`.
+    """Samples `count` times `length` tokens at temperature 1, as texts that start from `first`.
 
     There is memory for the caches of `rows` sequences, which changes the time and not the text.
     A cache takes two bytes a number, and the blocks' weights stay in their stored dtype.
@@ -59,4 +59,6 @@ def write(
             part = range(start * pieces, (start + rows) * pieces)
             tokens = sampler.continuation(prompts, steps, 1.0, key, rows=part, cache_dtype=dtype)
         written[batch, part, position + 1] = next(tokens)
-    return written.reshape(batches * width, -1)[:count, :length].tolist()
+    sequences = written.reshape(batches * width, -1)[:count, :length]
+    cuts = range(0, length, steps + 1)
+    return [sequence[cut : cut + steps + 1].tolist() for sequence in sequences for cut in cuts]

@@ -58,7 +58,7 @@ class Pipeline:
         self._is_scored = checkpoint.predicts and any(len(sequence) > 1 for sequence in data.check)
         # Even without any text, there must be a batch to find the layers with.
         fitted, checked = (
-            batching.batches(each, job.length, job.shards, job.batch_tokens)
+            batching.batches(each, max(map(len, each), default=1), job.shards, job.batch_tokens)
             for each in (data.sequences, data.check or [[0]])
         )
         self._tokens, self._batches = fitted + checked, list[Batch]()

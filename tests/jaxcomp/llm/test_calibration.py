@@ -126,8 +126,9 @@ def test_a_model_writes_held_out_text_in_short_pieces_for_any_recipe(checkpoint,
     assert len({*map(tuple, usual.sequences + usual.check)}) == 16 and usual.held_out
     assert calibration.from_model(checkpoint, 0, 0, 22, 4, 1, silently) == ([], usual.check, True)
     assert calibration.from_model(checkpoint, 0, 0, 22, 4, 2, silently).check != usual.check
-    long = np.array(calibration.from_model(checkpoint, 0, 0, 64, 4, 1, silently).check)
-    assert long.shape == (4, 64) and not long[:, ::22].any() and len({*map(tuple, long)}) == 4
+    texts = calibration.from_model(checkpoint, 0, 0, 64, 4, 1, silently).check
+    assert [(text[0], len(text)) for text in texts] == [(0, 22), (0, 22), (0, 20)] * 4
+    assert len({*map(tuple, texts)}) == 12
 
 
 def test_released_progress_keeps_the_sequences_that_it_held_out(checkpoint, tmp_path):

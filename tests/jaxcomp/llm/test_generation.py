@@ -66,4 +66,4 @@ def test_a_model_writes_the_same_text_in_any_memory(tmp_path, monkeypatch):
         assert write(3) == ample != write(8, seed=1)
     finally:
         generation._advance.clear_cache()
-    assert np.shape(ample) == (15, 139) and len({*map(tuple, ample)}) == 15
+    assert [*map(len, ample)] == [70, 69] * 15 and len({*map(tuple, ample)}) == 30

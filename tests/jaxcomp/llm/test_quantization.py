@@ -116,7 +116,8 @@ def test_every_recipe_is_scored_truly_on_the_same_text(model, small, rounded, wi
 
 def test_evaluate_compares_models_with_one_run_of_the_reference(model, small, rounded, windows):
     sequences = [row[:size] for row, size in zip(windows, (64, 9, 40, 64), strict=False)]
-    with mock.patch.object(scoring, "run", wraps=scoring.run) as run:
+    pieces = mock.patch.multiple(scoring, CHUNK=100, SPAN=40)  # Neither divides its whole.
+    with pieces, mock.patch.object(scoring, "run", wraps=scoring.run) as run:
         result = jaxcomp.llm.evaluate([small, rounded], iter(sequences), reference=model, length=64)
     assert run.call_count == 3
     for score, folder in zip(result.scores, (small, rounded.out), strict=True):
