@@ -16,7 +16,7 @@ UNOPTIMIZED = {
     *("test_sharded", "test_shrink", "test_spread", "test_store", "test_summary"),
     *("test_architectures", "test_budgets", "test_coreset", "test_transforms", "test_saves"),
     *("test_padding", "test_stored_states", "test_output", "test_serving", "test_source"),
-    *("test_released", "test_scalars"),
+    *("test_released", "test_scalars", "test_saving", "test_plan", "test_calibration"),
 }
 
 

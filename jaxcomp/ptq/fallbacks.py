@@ -57,8 +57,7 @@ def prepare(
             note = "its Hessian could not be factored, so it was rounded to nearest"
             return Prepared(sharding.in_turn(hessian), note=note)
         damping, cause = min(10 * damping, 1.0), cause or "its Hessian could not be factored"
-    note = None if cause is None else f"{cause}, so its damping is {damping:g}"
-    return prepared._replace(note=note)
+    return prepared._replace(note=cause and f"{cause}, so its damping is {damping:g}")
 
 
 def _attempt(

@@ -64,10 +64,11 @@ def solver_bytes(
 ) -> float:
     """The Cholesky factor, and the float32 copies of the `weights` that this device solves."""
     if not recipe.needs_data:
-        return 8 * weights
+        return 10 * weights
     # A CPU's products also work on a copy of the factor, which XLA does not count.
     factors = 2 if platform == "cpu" else 1
-    return 4 * inputs * (factors * inputs + 2 * drift) + 28 * weights
+    copies = 7 if recipe.method == "gptq" else 3
+    return 4 * (inputs * (factors * inputs + 2 * drift) + copies * weights)
 
 
 def statistics_flops(*, inputs: int, drift: int, tokens: float, corrected_tokens: float) -> float:
@@ -78,8 +79,8 @@ def statistics_flops(*, inputs: int, drift: int, tokens: float, corrected_tokens
 
 
 def factoring_flops(recipe: Recipe, *, inputs: int) -> float:
-    """A Cholesky factor."""
-    return inputs**3 / 3 if recipe.method == "gptq" else 0
+    """A Cholesky factor for GPTQ, and another for the correction."""
+    return ((recipe.method == "gptq") + bool(recipe.correction)) * inputs**3 / 3
 
 
 def solver_flops(recipe: Recipe, *, outputs: int, inputs: int) -> float:

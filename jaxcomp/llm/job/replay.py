@@ -76,7 +76,7 @@ def read_block(job: Job, folder: Path, number: int, writer: Writer | None) -> di
     return block
 
 
-def _from_first_host(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _from_first_host(arrays: dict[str, Any]) -> dict[str, Any]:
     if jax.process_count() == 1:
         return arrays
     result = {}

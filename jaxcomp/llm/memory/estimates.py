@@ -167,6 +167,7 @@ class Estimates:
         )
         kept = drift / self._split if drift < inputs else drift
         weights = rows * inputs / self._split
+        largest = named("widest", max(outputs), "the most outputs of one") * inputs / self._split
         working = named(
             "forward",
             kind.block.forward_bytes(job.length, job.working_dtype.itemsize, platform),
@@ -183,7 +184,8 @@ class Estimates:
                 drift=drift,
                 weight=self._stored * rows * inputs,
             ),
-            "forward pass": 4 * self._working * weights + self._batch * working,
+            # The other model's weights, a product's copy of one, and the batch.
+            "forward pass": self._working * (weights + largest) + self._batch * working,
             "factoring": footprint.factoring_bytes(recipe, platform, inputs=inputs, drift=kept),
             "solver": footprint.solver_bytes(
                 recipe, platform, inputs=inputs, drift=kept, weights=weights
