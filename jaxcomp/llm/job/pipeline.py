@@ -108,10 +108,11 @@ class Pipeline:
                 with hosts.together():
                     writing.result()
                 writing = writer.submit(self._write, solved)
-                self._snapshots.offer(
-                    numbers.stop,
-                    {name: self._store.activation(at, STATES) for name, at in self._addresses()},
-                )
+                if numbers.stop < depth:
+                    self._snapshots.offer(
+                        numbers.stop,
+                        {key: self._store.activation(at, STATES) for key, at in self._addresses()},
+                    )
             with hosts.together():
                 writing.result()
 
@@ -125,12 +126,13 @@ class Pipeline:
             for stream in BOTH
         ]
         self.close()
-        if self._writer is None:
-            return None
-        malloc.trim()
-        head = self._checkpoint.head(self._job.working_dtype)
-        models = (scoring.Hidden(self._job.config, head, states) for states in outputs)
-        return scoring.score([self._tokens[number] for number in held_out], *models)
+        with hosts.together():
+            if self._writer is None:
+                return None
+            malloc.trim()
+            head = self._checkpoint.head(self._job.working_dtype)
+            models = (scoring.Hidden(self._job.config, head, states) for states in outputs)
+            return scoring.score([self._tokens[number] for number in held_out], *models)
 
     def close(self) -> None:
         self._snapshots.close()

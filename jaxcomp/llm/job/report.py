@@ -23,6 +23,7 @@ def of(
     text = options.calibration
     file = files.local(text) if isinstance(text, str | os.PathLike) else None
     source = "file" if file is not None else "iterable" if job.has_text else "model"
+    longest = max(map(len, data.sequences), default=job.length)
     return {
         "jaxcomp_report_version": REPORT_VERSION,
         "model": checkpoint.source.name,
@@ -36,7 +37,7 @@ def of(
             "column": options.column,
             "seed": None if job.has_text else options.seed,
             "sequences": len(data.sequences),
-            "length": job.length,
+            "length": job.length if job.has_text else longest,
             "tokens": sum(map(len, data.sequences)),
             "dtype": job.working_dtype.name,
         },

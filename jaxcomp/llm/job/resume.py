@@ -67,6 +67,12 @@ class Workspace:
         )
         return min(blocks, max(map(int, filter(str.isdecimal, marks)), default=0))
 
+    def is_needed(self) -> bool:
+        """Whether it holds finished blocks or, on the other hosts, the activations after some."""
+        if jax.process_index():
+            return snapshots.exist(self.folder) or any(self.folder.glob("after-*/last"))
+        return self.finished() > 0
+
     def _saved(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError, TypeError):
             return dict(json.loads((self.folder / _JOB).read_bytes()))
@@ -149,7 +155,7 @@ def claim(out: Path) -> Iterator[Workspace]:
             "Processes that are to share one job must be joined as its hosts."
         ) from None
     try:
-        if not space.finished():
+        if not space.is_needed():
             space.start({})
         space._empty_spill()
         space.spill.mkdir(exist_ok=True)
@@ -158,7 +164,7 @@ def claim(out: Path) -> Iterator[Workspace]:
         space._empty_spill()
         if blocks := space.finished():
             LOG.info("%s keeps the work up to block %s.", space.folder, blocks)
-        elif not (jax.process_index() and snapshots.exist(space.folder)):
+        elif not space.is_needed():
             space.clear()
             (space.folder / _LOCK).unlink(missing_ok=True)
             if not any((space.folder / name).exists() for name in (*staging.FOLDERS, "spill")):

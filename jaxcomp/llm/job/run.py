@@ -41,6 +41,8 @@ def quantize(
     is_first = jax.process_index() == 0
     sharers = distributed.connect()  # It has a time limit, so it comes before any long work.
     with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.set_mesh(None))  # The options choose the devices, not the caller.
+        servable = hosts.as_on_first(options.restart or Workspace(folder).is_servable())
         with hosts.together():
             text_file = texts.file_of(options.calibration)
             earlier = destination.earlier_result(folder) if is_first else None
@@ -50,7 +52,7 @@ def quantize(
                 checkpoint,
                 dataclasses.replace(options, devices=len(devices), hosts=jax.process_count()),
                 limits.describe(None, options.memory_limit, options.host_memory_limit, sharers),
-                servable=options.restart or Workspace(folder).is_servable(),
+                servable=servable,
             )
             if job.dtype.itemsize == 2:  # Otherwise config.json may only have left the dtype out.
                 _fitting(job)  # Before the weights are downloaded.

@@ -174,7 +174,7 @@ class Estimates:
             "bytes that a token takes inside a block",
         )
         sizes = {
-            "layer weights": (self._stored + self._working) * weights,
+            "layer weights": self._working * weights,
             "Hessians": footprint.statistics_bytes(recipe, inputs=inputs, share=share),
             "gathering": footprint.gathering_bytes(
                 recipe,
@@ -194,7 +194,7 @@ class Estimates:
         yield from (Part(name, "device", size) for name, size in sizes.items())
         # One weight is being read, the blocks before are being written, and one batch saved.
         saved = self._working * self._hidden * self._batch * max(job.shards // job.hosts, 1)
-        moving = self._stored * weights + self._parallel * self._packed(kind) + saved
+        moving = self._stored * largest + self._parallel * self._packed(kind) + saved
         yield Part("reading and writing", "host", moving)
 
     def _ends(self) -> Iterator[Part]:

@@ -77,7 +77,7 @@ class GatedMLP:
         return self.width % devices == 0
 
     def waiting_width(self, streams: int) -> int:
-        return self.width + streams * self.down.outputs
+        return streams * (self.width + self.down.outputs)
 
     def forward_bytes(self) -> int:
         """Four float32 rows: both products, the activation, and the gated result."""

@@ -1,5 +1,6 @@
 """Several devices and several processes give what one device gives."""
 
+import json
 import os
 import shutil
 import socket
@@ -72,6 +73,8 @@ def test_two_processes_stop_together_and_go_on(model, one, tmp_path):
     (message, first), (_, second) = run(FULL_DISK_AT_BLOCK_2, "")
     assert first and second and "No space" in message and not (tmp_path / "out").exists()
     shutil.rmtree(tmp_path / ".out.partial-1", ignore_errors=True)  # Only host 0's is needed.
+    job = tmp_path / ".out.partial" / "job.json"  # As 0.1.0 chose, which only host 0 can know.
+    job.write_text(json.dumps(json.loads(job.read_text()) | {"servable": False}))
     for message, status in run("", ""):
         assert status == 0 and "Going on after block 1" in message, message
     assert [*tmp_path.iterdir()] == [tmp_path / "out"]

@@ -31,8 +31,8 @@ def test_terms_are_the_closed_forms(large):
     found, block = sizes(plan), 2 * 8192 * (8192 + 1024) + 3 * 8192 * 28672
     assert found["prefetch"] == 2 * block / 8
     assert found["Hessians"] == 4 * 28672**2 * 9 / 16
-    both = 512 / 4 + 8  # The float model keeps one more hidden state.
-    assert found["cached activations"] == 2 * 2048 * (520 * (28672 + 8192) + both * 8192) / 8
+    both = 512 / 4 + 8  # The sequences that the float model also runs on.
+    assert found["cached activations"] == 2 * 2048 * (520 + both) * (28672 + 8192) / 8
     assert plan.output_bytes == pytest.approx(
         80 * block * (4 / 8 + 2 / 128) + 4 * 128256 * 8192, 1e-3
     )

@@ -10,9 +10,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 import filelock
+import jax
 import numpy as np
 import pytest
 
+import jaxcomp
 from jaxcomp.graph import hosts
 from jaxcomp.llm.io import staging
 from jaxcomp.llm.job import block, fingerprint, offload, replay, resume, snapshots
@@ -147,6 +149,35 @@ def test_progress_of_format_1_still_resumes(model, whole, tmp_path):
     spread = 2 * expected["quality"]["kl_standard_error"]  # Its first block has other codes.
     assert report["quality"]["kl"] == pytest.approx(expected["quality"]["kl"], abs=spread)
     assert not partial.exists()
+
+
+def test_another_host_keeps_its_format_1_progress_until_the_job_is_accepted(tmp_path):
+    (mark := tmp_path / ".out.partial-1" / "after-1" / "last").mkdir(parents=True)
+    (job := mark.parents[1] / "job.json").write_text(text := '{"jaxcomp_progress_version": 1}')
+    with mock.patch.object(jax, "process_index", lambda: 1), resume.claim(tmp_path / "out"):
+        pass
+    assert mark.exists() and job.read_text() == text
+
+
+def test_the_callers_mesh_changes_no_byte(model, whole, tmp_path):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        assert quantize(model, tmp_path / "out") == 0
+    assert shards(tmp_path / "out") == shards(whole)
+
+
+def test_the_activations_that_wait_are_those_that_were_planned(model, tmp_path, monkeypatch):
+    real, sizes = offload.OffloadStore.save, []
+
+    def save(store, *args, **kwargs):
+        real(store, *args, **kwargs)
+        held = [each.content for slots in store._held.values() for each in slots.values()]
+        sizes.append(sum(x.nbytes for x in held if x.dtype != bool))
+
+    monkeypatch.setattr(offload.OffloadStore, "save", save)
+    assert quantize(model, tmp_path / "out") == 0
+    plan = jaxcomp.llm.plan(model, calibration=model / "text.txt", samples=4, length=64)
+    (planned,) = (term.bytes for term in plan.terms if term.name == "cached activations")
+    assert planned == pytest.approx(max(sizes), 0.01)
 
 
 def test_a_new_option_at_its_default_strands_no_progress():
