@@ -16,8 +16,11 @@ from jax.extend import core
 
 from jaxcomp.graph import compat, paths
 from jaxcomp.graph.inputs import Inputs
+from jaxcomp.numerics.routing import routed_matmul
 
 Apply = Callable[..., Any]
+# A call of this jitted function is not opened. It counts as a primitive of this name.
+ROUTED = routed_matmul.__name__
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,7 +45,10 @@ class Node:
 
     @property
     def primitive(self) -> str:
-        return self.eqn.primitive.name if self.eqn else self.link
+        if self.eqn is None:
+            return self.link
+        is_routed = self.eqn.primitive.name == "jit" and self.params["name"] == ROUTED
+        return ROUTED if is_routed else self.eqn.primitive.name
 
     @property
     def params(self) -> dict[str, Any]:
@@ -203,7 +209,7 @@ def expand(
     for eqn in jaxpr.eqns:
         inputs, outputs = [read(var) for var in eqn.invars], [value_of(var) for var in eqn.outvars]
         node = Node(eqn, inputs, outputs, in_custom_rule=in_custom_rule)
-        if (called := compat.called_jaxpr(eqn)) is not None:
+        if node.primitive != ROUTED and (called := compat.called_jaxpr(eqn)) is not None:
             custom = in_custom_rule or node.primitive in compat.CUSTOM_RULES
             body, results = expand(called, inputs, custom)
             returns = zip(results, outputs, strict=True)

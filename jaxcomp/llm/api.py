@@ -175,7 +175,7 @@ def load(
     apply, params = _Loaded(checkpoint), checkpoint.params()
     if dtype is not None:
         params = reader.cast(params, dtype)
-    return Compressed(apply) if checkpoint.raw_config.get("quantization_config") else apply, params
+    return Compressed(apply) if checkpoint.is_packed else apply, params
 
 
 def save(out: str | os.PathLike[str], apply: Apply, params: Params) -> Path:

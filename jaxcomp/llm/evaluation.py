@@ -33,7 +33,7 @@ def evaluate(
 
     def score(checkpoint: Checkpoint, reference: scoring.Hidden | None) -> Score:
         found = scoring.score(batches, scoring.run(checkpoint, batches, track), reference)
-        return Score(checkpoint.source.name, _nbytes(checkpoint), **found._asdict())
+        return Score(checkpoint.source.name, checkpoint.nbytes, **found._asdict())
 
     with jax.default_matmul_precision("highest"):
         if options.reference is None:
@@ -43,11 +43,7 @@ def evaluate(
         scores = tuple(score(each, reference) for each in others)
     tokens, perplexity = scores[0].tokens, scores[0].reference_perplexity
     assert perplexity is not None
-    return Evaluation(scores, Score(first.source.name, _nbytes(first), tokens, perplexity))
-
-
-def _nbytes(checkpoint: Checkpoint) -> int:
-    return sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    return Evaluation(scores, Score(first.source.name, first.nbytes, tokens, perplexity))
 
 
 def _open(names: Sequence[Model], revision: str | None) -> list[Checkpoint]:

@@ -14,7 +14,7 @@ from jaxcomp.ptq.report import LayerReport
 
 _MOST_NOTES = 5
 # The first number in a layer's name is its block's.
-_IN_BLOCK = re.compile(r"\.(\d+)\.(.+)")
+_IN_BLOCK = re.compile(r"\.(\d+)\.([^[]+)")
 _CHART = "Mean squared error of each layer's output, by block"
 
 
@@ -95,7 +95,8 @@ class Report:
       out: the folder.
       bytes: the size of the result's tensors.
       original_bytes: the size of the float model's.
-      layers: for each quantized layer, its `name`, `method`, `error`, `rtn_error` and `note`.
+      layers: for each quantized layer, its `name`, `method`, `error`, `rtn_error`, `note` and
+        `tokens`. An expert has its own, with its number in brackets.
       quality: the score against the float model, or None if there was no text to score.
     """
 
@@ -127,6 +128,11 @@ class Report:
         )
         if tokens := self._content["calibration"]["tokens"]:
             yield f"Calibrated on {tokens:,} tokens."
+        if counts := [x.tokens for x in self.layers if x.name[-1] == "]" and x.tokens is not None]:
+            yield (
+                f"An expert saw from {min(counts):,} to {max(counts):,} of them, and the median one "
+                f"{statistics.median_low(counts):,}."
+            )
         if (score := self.quality) is not None:
             kind = "held-out" if self._content["quality"]["held_out"] else "calibration"
             error, agreement = score.kl_standard_error, score.top1_agreement
@@ -153,13 +159,17 @@ class Report:
         yield f"The report is {self.out / REPORT}."
 
     def _errors(self) -> display.Series:
-        """Each kind of layer's error in each block."""
-        found: dict[str, dict[int, float | None]] = {}
+        """Each kind of layer's error in each block. That of experts is their median."""
+        found: dict[str, dict[int, list[float]]] = {}
         for layer in self.layers:
             if match := _IN_BLOCK.search(layer.name):
-                found.setdefault(match[2], {})[int(match[1])] = layer.error
-        depth = 1 + max(map(max, found.values()), default=0)
-        return {kind: [*map(errors.get, range(depth))] for kind, errors in found.items()}
+                errors = found.setdefault(match[2], {}).setdefault(int(match[1]), [])
+                errors += [] if layer.error is None else [layer.error]
+        blocks = range(1 + max(map(max, found.values()), default=0))
+        return {
+            kind: [statistics.median(own[n]) if own.get(n) else None for n in blocks]
+            for kind, own in found.items()
+        }
 
     def __repr__(self) -> str:
         lines = list(self._summary())

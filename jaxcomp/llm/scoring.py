@@ -29,7 +29,7 @@ class Hidden(NamedTuple):
 
     Attributes:
       ends: the last norm and the head.
-      states: [rows, positions, hidden] for each batch.
+      states: [rows, positions, width] for each batch.
     """
 
     config: Spec
@@ -75,7 +75,7 @@ class _Span(NamedTuple):
 def run(checkpoint: Checkpoint, batches: Sequence[Tokens], track: Track) -> Hidden:
     """Runs a model in float32, reading one block at a time."""
     spec, ends = checkpoint.config, checkpoint.ends()
-    states = [decoder.embed(ends, jnp.asarray(batch.ids)).astype(jnp.float32) for batch in batches]
+    states = [decoder.embed(spec, ends, jnp.asarray(batch.ids), jnp.float32) for batch in batches]
     for number in track(f"Running {checkpoint.source.name}", spec.depth):
         params = checkpoint.block(number)
         for i, x in enumerate(states):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from jaxcomp.graph import paths
 from jaxcomp.llm.io import serving
+from jaxcomp.llm.models.dense import Dense
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import LOG
 from jaxcomp.spelling import option
@@ -12,12 +13,12 @@ from jaxcomp.spelling import option
 
 def select(
     spec: Spec, patterns: Iterable[str], servable: bool = True
-) -> tuple[dict[str, tuple[int, int]], list[str]]:
-    """Returns the shapes of the layers to quantize, and the names of those that stay float."""
-    shapes, head = spec.layers(), spec.names.head
-    names, ignored = [*shapes, head], {head}
+) -> tuple[dict[str, Dense], list[str]]:
+    """Returns the layers to quantize, and the names of those that stay float."""
+    layers, head = spec.layers(), spec.names.head
+    names, ignored = [*layers, head], {head}
     for pattern in patterns:
-        ignored |= _matching(pattern, names)
+        ignored |= _matching(pattern, [*names, *spec.floats()])
     if (partners := serving.partners(spec, ignored)) and servable:
         kinds = ", ".join(sorted({name.rpartition(".")[2] for name in partners}))
         LOG.warning("Leaving %s float too, where vLLM fuses them with an ignored layer.", kinds)
@@ -27,7 +28,7 @@ def select(
             "The saved progress splits layers that vLLM fuses. For vLLM, pass %s.",
             option("restart", True),
         )
-    if not (chosen := {name: shape for name, shape in shapes.items() if name not in ignored}):
+    if not (chosen := {name: layer for name, layer in layers.items() if name not in ignored}):
         raise ValueError(f"{option('ignore')} leaves no layer to quantize.")
     return chosen, [name for name in names if name in ignored]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ from jaxcomp.llm import selection
 from jaxcomp.llm.data import batching
 from jaxcomp.llm.io import serving, writer
 from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.models.dense import Dense
 from jaxcomp.llm.models.dtypes import working_dtype
-from jaxcomp.llm.models.spec import Spec
+from jaxcomp.llm.models.spec import Spec, text_config
 from jaxcomp.llm.options import JobOptions
 from jaxcomp.llm.progress import LOG
 from jaxcomp.numerics.formats import Format
@@ -47,7 +49,7 @@ class Job:
     """One quantization.
 
     Attributes:
-      chosen: the [outputs, inputs] shape of each layer to quantize.
+      chosen: the layers to quantize.
       ignored: the layers that stay float.
       dtype: that of the stored weights.
       has_text: whether calibration text is given.
@@ -61,7 +63,7 @@ class Job:
     config: Spec
     recipe: Recipe
     machine: Machine
-    chosen: Mapping[str, tuple[int, int]]
+    chosen: Mapping[str, Dense]
     ignored: list[str]
     dtype: np.dtype
     has_text: bool
@@ -79,8 +81,8 @@ class Job:
     ) -> "Job":
         """Checks options against a model. Without `options.devices`, each host has one."""
         spec, raw, recipe = checkpoint.config, checkpoint.raw_config, Recipe.of(options)
-        if raw.get("quantization_config"):
-            name = checkpoint.source.name
+        if checkpoint.is_packed:
+            name = checkpoint.base.name
             raise ValueError(f"{name} is already quantized. Start from the float model.")
         devices, hosts = options.devices or options.hosts, options.hosts
         if devices % hosts:
@@ -90,7 +92,7 @@ class Job:
                 f"{option('layer_parallel', True)} runs on one host. Leave it out to use several."
             )
         chosen, ignored = selection.select(spec, options.ignore, servable)
-        inputs = {name: n for name, (_, n) in chosen.items()}
+        inputs = {name: layer.inputs for name, layer in chosen.items()}
         recipe = serving.with_group_size(recipe, spec, inputs, servable)
 
         has_text = options.calibration is not None
@@ -102,7 +104,8 @@ class Job:
                 samples, length = 0, length if has_text else _FIRST_RELEASE_LENGTH
         length = options.length or min(length, spec.context or length)
         spec.check_length(length)
-        stated = raw.get("dtype") or raw.get("torch_dtype")
+        keys = itertools.product((raw, text_config(raw)), ("dtype", "torch_dtype"))
+        stated = next((config[key] for config, key in keys if config.get(key)), None)
         job = cls(
             config=spec,
             recipe=recipe,
@@ -120,12 +123,13 @@ class Job:
             servable=servable,
         )
         writer.choose(job.formats).check(spec, job.formats)
+        serving.warn_of_experts(spec, job.formats)
         return job
 
     @functools.cached_property
     def formats(self) -> dict[str, Format]:
         """The format of each layer to quantize."""
-        return {name: self.recipe.format_of(name, n) for name, (_, n) in self.chosen.items()}
+        return {name: self.recipe.format_of(name, x.inputs) for name, x in self.chosen.items()}
 
     @property
     def working_dtype(self) -> np.dtype:
@@ -146,17 +150,20 @@ class Job:
         if (platform := self.machine.platform) == "cpu":
             return batching.TOKENS
         size = self.working_dtype.itemsize
-        each = max(block.forward_bytes(self.length, size, platform) for block in self.config.blocks)
+        each = max(
+            block.forward_bytes(self.length, size, platform, self.shards)
+            for block in self.config.blocks
+        )
         return min(max(_FORWARD_BYTES // each, batching.TOKENS), _MOST_BATCH_TOKENS)
 
     def correction_share(self, tokens: int) -> float:
         """The share of this many calibration tokens that the float model also runs on."""
         if not self.recipe.correction or not tokens:
             return 0.0
-        least = _CORRECTED_PER_INPUT * max(inputs for _, inputs in self.chosen.values())
+        least = _CORRECTED_PER_INPUT * max(layer.inputs for layer in self.chosen.values())
         return min(max(_LEAST_CORRECTED_SHARE, least / tokens), 1.0)
 
     def token_bytes(self, streams: int) -> int:
         """The most that one token's activations take while they wait, in this many models."""
         width = max(block.waiting_width(streams) for block in self.config.blocks)
-        return self.working_dtype.itemsize * (width + self.layer_parallel * self.config.hidden)
+        return self.working_dtype.itemsize * (width + self.layer_parallel * self.config.width)

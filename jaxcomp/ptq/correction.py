@@ -10,6 +10,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxcomp.ptq import linalg, sharding, statistics
 from jaxcomp.ptq.statistics import Drift, Moments
@@ -35,15 +36,15 @@ class Shift:
 
 
 @jax.jit
-def regress(moments: Moments, drift: Drift, member: int, damping: float) -> tuple[Shift, jax.Array]:
-    """Returns the shift for one matrix of a stack, and whether its Hessian could be factored."""
-    strips, _, tokens = jax.tree.map(lambda stack: stack[member], moments)
-    diagonal, corrected = statistics.diagonal(strips), jnp.maximum(drift.tokens[member], 1)
+def regress(moments: Moments, drift: Drift, damping: ArrayLike) -> tuple[Shift, jax.Array]:
+    """Returns the shift for a stack of one matrix, and whether its Hessian could be factored."""
+    strips, _, tokens = jax.tree.map(lambda stack: stack[0], moments)
+    diagonal, corrected = statistics.diagonal(strips), jnp.maximum(drift.tokens[0], 1)
     noise = len(diagonal) * jnp.maximum(1 / corrected - 1 / tokens, 0)
     diagonal += _RIDGE * noise * diagonal + damping * diagonal.mean()
     ridged = jnp.where(jnp.eye(len(diagonal), dtype=bool), diagonal, statistics.hessian(strips))
     lower = sharding.replicate(linalg.cholesky(ridged / tokens))
-    matrix = sharding.by_rows(_divide, lower, drift.sums[member] / corrected)
+    matrix = sharding.by_rows(_divide, lower, drift.sums[0] / corrected)
     matrix = sharding.shard(matrix) if drift.projected else sharding.replicate(matrix)
     return Shift(matrix, drift.projected), sharding.replicate(jnp.isfinite(lower[-1, -1]))
 

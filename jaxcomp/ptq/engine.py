@@ -12,6 +12,7 @@ import jax
 
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.paths import PyTree
+from jaxcomp.ptq.experts import ExpertStatistics
 from jaxcomp.ptq.solver import Solver
 from jaxcomp.ptq.stages import LayerKey, Slot, Stage, Tracer
 from jaxcomp.ptq.statistics import Statistics
@@ -103,7 +104,7 @@ def solve_repeated(
 
     Their later inputs depend on themselves, so they cannot wait their turn in `run`.
     """
-    found: dict[LayerKey, tuple[Stage, Statistics | None]] = {}
+    found: dict[LayerKey, tuple[Stage, Statistics | ExpertStatistics | None]] = {}
     for inputs in batches:
         weights = solver.leaves("float")
         live = dict(enumerate(inputs.arrays()))

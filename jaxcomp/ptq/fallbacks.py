@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.ptq import correction, gptq, sharding
+from jaxcomp.ptq import correction, experts, gptq, sharding
 from jaxcomp.ptq.correction import Shift
 from jaxcomp.ptq.gptq import Hessian
 from jaxcomp.ptq.recipe import Recipe
@@ -17,10 +17,10 @@ from jaxcomp.ptq.statistics import Totals
 _SCARCE_DAMPING = 0.1
 
 
-def refuse_non_finite(weights: Mapping[str, list[jax.Array]]) -> NoReturn:
+def refuse_non_finite(weights: Mapping[str, jax.Array]) -> NoReturn:
     """Names the cause of statistics or scales that are not finite, given each layer's matrices."""
     for name, stack in weights.items():
-        if not all(jnp.isfinite(matrix).all() for matrix in stack):
+        if not jnp.isfinite(stack).all():
             raise ValueError(f"The weight {name} holds a NaN or an infinity.")
     raise ValueError(
         f"The input of {', '.join(weights)} holds a NaN or an infinity, or overflows. Check the "
@@ -28,45 +28,84 @@ def refuse_non_finite(weights: Mapping[str, list[jax.Array]]) -> NoReturn:
     )
 
 
-class Prepared(NamedTuple):
-    """What `gptq.solve` needs for one matrix of a stack, and a note if it fell back."""
+class Fallback(NamedTuple):
+    """How one matrix is to be solved.
 
-    hessian: Hessian | None = None
-    shift: Shift | None = None
-    note: str | None = None
+    Attributes:
+      damping: that of its Hessian.
+      has_hessian: false if it is rounded to nearest for the lack of one.
+      cause: why that is so, or why the damping is not the recipe's.
+      remark: a note that calls for no change to either.
+    """
+
+    damping: float
+    has_hessian: bool = True
+    cause: str | None = None
+    remark: str | None = None
+
+    def next(self) -> "Fallback":
+        """What to try if the Hessian could not be factored."""
+        cause = "its Hessian could not be factored"
+        if self.damping >= 1:
+            return Fallback(self.damping, False, cause)
+        return Fallback(min(10 * self.damping, 1.0), True, self.cause or cause)
+
+    @property
+    def note(self) -> str | None:
+        outcome = f"its damping is {self.damping:g}"
+        outcome = outcome if self.has_hessian else "it was rounded to nearest"
+        return f"{self.cause}, so {outcome}" if self.cause else self.remark
+
+
+def first(
+    recipe: Recipe, totals: Totals | None, tokens: int, inputs: int, has_prior: bool = False
+) -> Fallback:
+    """What to try first, for a matrix that saw this many tokens."""
+    if totals is None:
+        cause = "no input meets it as a matrix" if recipe.needs_data else None
+        return Fallback(recipe.damping, False, cause)
+    scarce = f"it saw {tokens} tokens for {inputs} inputs"
+    if has_prior:
+        remark = None if tokens >= inputs * experts.PRIOR_TOKENS else f"{scarce}, so a prior leads"
+        return Fallback(recipe.damping, remark=remark)
+    if not tokens:
+        return Fallback(recipe.damping, False, "it saw no token but zeros")
+    if tokens < inputs and recipe.method == "gptq":
+        return Fallback(max(recipe.damping, _SCARCE_DAMPING), True, scarce)
+    return Fallback(recipe.damping)
+
+
+class Prepared(NamedTuple):
+    """What `gptq.solve` needs for a lone matrix, and how that was reached."""
+
+    hessian: Hessian | None
+    shift: Shift | None
+    fallback: Fallback
 
 
 def prepare(
-    recipe: Recipe, totals: Totals | None, member: int, tokens: int, smoothing: jax.Array | None
+    recipe: Recipe, totals: Totals | None, tokens: int, inputs: int, smoothing: jax.Array | None
 ) -> Prepared:
     """Factors the Hessian, with more damping until that succeeds, or else gives up on GPTQ."""
-    if not recipe.needs_data:
-        return Prepared()
-    if totals is None:
-        return Prepared(note="no input meets it as a matrix, so it was rounded to nearest")
-    if not tokens:
-        return Prepared(note="it saw no token but zeros, so it was rounded to nearest")
-    damping, cause, inputs = recipe.damping, None, totals.moments.absmax.shape[1]
-    if tokens < inputs and recipe.method == "gptq":
-        damping = max(damping, _SCARCE_DAMPING)
-        cause = f"it saw {tokens} tokens for {inputs} inputs"
-    while (prepared := _attempt(recipe, totals, member, smoothing, damping)) is None:
-        if damping >= 1:
-            plain = dataclasses.replace(recipe, method="rtn")
-            hessian, _ = gptq.factor(plain, totals.moments, member, smoothing, damping)
-            note = "its Hessian could not be factored, so it was rounded to nearest"
-            return Prepared(sharding.in_turn(hessian), note=note)
-        damping, cause = min(10 * damping, 1.0), cause or "its Hessian could not be factored"
-    return prepared._replace(note=cause and f"{cause}, so its damping is {damping:g}")
+    fallback = first(recipe, totals, tokens, inputs)
+    if totals is None or not fallback.has_hessian:
+        return Prepared(None, None, fallback)
+    while fallback.has_hessian:
+        if (prepared := _attempt(recipe, totals, smoothing, fallback)) is not None:
+            return prepared
+        fallback = fallback.next()
+    plain = dataclasses.replace(recipe, method="rtn")
+    hessian, _ = gptq.factor(plain, totals.moments, smoothing, fallback.damping)
+    return Prepared(sharding.in_turn(hessian), None, fallback)
 
 
 def _attempt(
-    recipe: Recipe, totals: Totals, member: int, smoothing: jax.Array | None, damping: float
+    recipe: Recipe, totals: Totals, smoothing: jax.Array | None, fallback: Fallback
 ) -> Prepared | None:
     (moments, drift), shift = totals, None
     if drift is not None:
-        shift, is_finite = correction.regress(moments, drift, member, damping)
+        shift, is_finite = correction.regress(moments, drift, fallback.damping)
         if not jax.device_get(is_finite):
             return None
-    hessian, is_finite = gptq.factor(recipe, moments, member, smoothing, damping)
-    return Prepared(hessian, shift) if jax.device_get(is_finite) else None
+    hessian, is_finite = gptq.factor(recipe, moments, smoothing, fallback.damping)
+    return Prepared(hessian, shift, fallback) if jax.device_get(is_finite) else None

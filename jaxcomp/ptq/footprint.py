@@ -26,9 +26,11 @@ def solved_rows(format_: Format, outputs: Sequence[int], inputs: int, devices: i
     return sum(outputs) if solver.joins(format_, sum(outputs) * inputs, devices) else max(outputs)
 
 
-def drift_rows(recipe: Recipe, outputs: Sequence[int], inputs: int) -> int:
+def drift_rows(recipe: Recipe, outputs: Sequence[int], inputs: int, experts: int = 1) -> int:
     """The rows of the correction's statistics, or 0 without correction."""
-    return statistics.drift_rows(sum(outputs), inputs, len(outputs)) if recipe.correction else 0
+    if not recipe.correction:
+        return 0
+    return inputs if experts > 1 else statistics.drift_rows(sum(outputs), inputs, len(outputs))
 
 
 def batches_in_flight(platform: str) -> int:
@@ -69,6 +71,16 @@ def solver_bytes(
     factors = 2 if platform == "cpu" else 1
     copies = 7 if recipe.method == "gptq" else 3
     return 4 * (inputs * (factors * inputs + 2 * drift) + copies * weights)
+
+
+def stack_solver_bytes(
+    recipe: Recipe, platform: str, *, inputs: float, outputs: float, drift: float
+) -> float:
+    """What one matrix of a stack takes, which is factored and solved in one step."""
+    return max(
+        factoring_bytes(recipe, platform, inputs=inputs, drift=drift),
+        solver_bytes(recipe, platform, inputs=inputs, drift=drift, weights=outputs * inputs),
+    )
 
 
 def statistics_flops(*, inputs: int, drift: int, tokens: float, corrected_tokens: float) -> float:

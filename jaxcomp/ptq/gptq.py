@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq import linalg, sharding, statistics
@@ -45,7 +46,7 @@ class Hessian(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """A rounded [outputs, inputs] matrix, with the fields of a `QuantizedArray`."""
+    """A rounded [outputs, inputs] matrix, or a stack of them, with the fields of a `QuantizedArray`."""
 
     words: jax.Array
     scale: jax.Array
@@ -67,13 +68,13 @@ class Outcome(NamedTuple):
 
 @jax.jit(static_argnums=0)
 def factor(
-    recipe: Recipe, moments: Moments, member: int, smoothing: jax.Array | None, damping: float
+    recipe: Recipe, moments: Moments, smoothing: jax.Array | None, damping: ArrayLike
 ) -> tuple[Hessian, jax.Array]:
-    """Returns the Hessian of one matrix of a stack, and whether it could be factored.
+    """Returns the Hessian of a stack of one matrix, and whether it could be factored.
 
     Every device does all of this, which is quicker than sending the result round.
     """
-    strips, _, tokens = jax.tree.map(lambda stack: stack[member], moments)
+    strips, _, tokens = jax.tree.map(lambda stack: stack[0], moments)
     hessian = statistics.hessian(strips) / tokens
     diagonal = statistics.diagonal(strips) / tokens
     if smoothing is not None:

@@ -19,24 +19,24 @@ from pallas_kernels.packed_matmul.reference import to_codes, to_values
 
 
 class Layer(NamedTuple):
-    """A quantized layer: each matrix of its stack, and what it does to its input."""
+    """A quantized layer: its matrix or its stack of them, and what it does to its input."""
 
     grid: Grid
-    matrices: list[Rounded]
+    rounded: Rounded
     rounding: InputRounding | None
 
 
 @jax.jit(static_argnums=(0, 1))
 def matrices(
     rows: tuple[int, ...], shape: tuple[int, ...], leaf: jax.Array, position: tuple[int, ...]
-) -> list[jax.Array]:
-    """Returns the [outputs, inputs] matrices of one layer, given a product's `rows` and `shape`."""
-    return [sharding.shard(matrix) for matrix in as_rows(leaf, rows)[position].reshape(shape)]
+) -> jax.Array:
+    """Returns one layer in a `shape` of [..., outputs, inputs], given its product's `rows`."""
+    return sharding.shard(as_rows(leaf, rows)[position].reshape(shape))
 
 
 @jax.jit
-def replicated_stack(matrices: list[jax.Array]) -> jax.Array:
-    return sharding.replicate(jnp.stack(matrices))
+def replicated_stack(matrices: jax.Array) -> jax.Array:
+    return sharding.replicate(matrices.reshape(-1, *matrices.shape[-2:]))
 
 
 @jax.jit(static_argnums=0)
@@ -53,14 +53,14 @@ def rounded_operands(
     readers: Readers,
     grids: tuple[Grid, ...],
     dtypes: tuple[np.dtype, ...],
-    stacks: Sequence[list[Rounded]],
+    stacks: Sequence[Rounded],
 ) -> list[jax.Array]:
     """Returns the weight operand of each product, from its codes, by way of its leaf's dtype."""
     dense = []
     for product, grid, dtype, stack in zip(readers.products, grids, dtypes, stacks, strict=True):
-        values = [to_values(to_codes(m.words, grid, product.shape[2]), *m[1:]) for m in stack]
+        values = to_values(to_codes(stack.words, grid, product.shape[2]), *stack[1:])
         # Without the barrier, XLA may drop a cast that the operand's undoes.
-        dense.append(jax.lax.optimization_barrier(jnp.stack(values).astype(dtype)))
+        dense.append(jax.lax.optimization_barrier(values.reshape(product.shape).astype(dtype)))
     return _operands(readers, dense)
 
 
@@ -78,14 +78,14 @@ def joined(
     rows = [leaf_shape[axis] for axis in product.rows]
     indexed = rows[: len(product.view.index)]
     lead = len(indexed) + len(product.view.behind(product.stacked))
-    outputs = product.shape[1]
+    count, outputs, _ = product.shape
 
     def join(*parts: jax.Array) -> jax.Array:
-        shape = rows
-        if len(parts[0]) < outputs and len(parts) == math.prod(rows[:lead]):
+        shape, is_shared = rows, parts[0].shape[-2] < outputs
+        if is_shared and count * len(parts) == math.prod(rows[:lead]):
             shape = rows[:lead] + [1] * len(rows[lead:])  # One scale serves each whole matrix.
-        elif len(parts[0]) < outputs:
-            parts = tuple(jnp.repeat(part, outputs, 0) for part in parts)
+        elif is_shared:
+            parts = tuple(jnp.repeat(part, outputs, -2) for part in parts)
         if len(parts) == 1 and [*parts[0].shape[:-1]] == shape:
             return parts[0]
         return sharding.in_turn(jnp.concatenate(parts).reshape(*shape, -1))
@@ -93,5 +93,5 @@ def joined(
     def stack(*parts: jax.Array) -> jax.Array:
         return jnp.stack(parts).reshape((*indexed, *parts[0].shape)) if indexed else parts[0]
 
-    rounded = jax.tree.map(join, *(matrix for layer in layers for matrix in layer.matrices))
+    rounded = jax.tree.map(join, *(layer.rounded for layer in layers))
     return rounded, jax.tree.map(stack, *(layer.rounding for layer in layers))

@@ -32,11 +32,11 @@ def follow(node: Node, masks: list[Mask], operands: list[Any], results: list[Any
 
 
 def of_tokens(product: Product, real: jax.Array) -> jax.Array:
-    """Returns [stack or 1, tokens] to go with `product.tokens`, given the mask of its input."""
+    """Returns [stack or 1, tokens], given the mask of a product's input."""
     if product.node.primitive == matmul.CONV:
         return _conv_positions(product.node, real).reshape(1, -1)
-    if product.node.primitive == matmul.RAGGED:
-        return _whole(real.any(1))[None]
+    if product.is_routed:
+        return _whole(real.any(-1)).reshape(1, -1)
     tokens = _whole(real.any(product.input_axes(product.summed), keepdims=True))
     stacked = product.input_axes(product.stacked)
     return jnp.moveaxis(tokens, stacked, range(len(stacked))).reshape(product.shape[0], -1)
@@ -182,8 +182,8 @@ def _dense(node: Node, masks: list[Any], operands: list[Any], _: Any) -> list[Ma
     return [both(found, output)]
 
 
-def _ragged(node: Node, masks: list[Any], operands: list[Any], results: list[Any]) -> Any:
-    return _by_shape(node, [masks[0]], operands, results)
+def _routed(node: Node, masks: list[Any], *_: Any) -> list[Mask]:
+    return [None if masks[0] is None else _whole(masks[0]).any(-1, keepdims=True)]
 
 
 def _windows(
@@ -288,7 +288,7 @@ _GROUPS: dict[_Rule, Any] = {
     _gathered: ["gather"],
     _scattered: [f"scatter{how}" for how in ("", "-add", "-max", "-min", "-mul", "-sub")],
     _dense: [matmul.DENSE],
-    _ragged: [matmul.RAGGED],
+    _routed: [matmul.RAGGED, matmul.ROUTED],
     _conv: [matmul.CONV],
     _pooled: [f"reduce_window{how}" for how in ("", "_max", "_min", "_sum")],
     _padded: ["pad"],

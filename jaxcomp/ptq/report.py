@@ -14,6 +14,8 @@ class LayerReport(NamedTuple):
       rtn_error: the same for plain rounding to nearest. From 256 outputs up, it may be an
         estimate from at least 128 of them.
       note: what was done other than asked, if anything.
+      tokens: how many calibration tokens it read, which for an expert is those routed to it. None
+        without calibration.
     """
 
     name: str
@@ -21,3 +23,4 @@ class LayerReport(NamedTuple):
     error: float | None
     rtn_error: float | None
     note: str | None
+    tokens: int | None = None

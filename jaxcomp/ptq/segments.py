@@ -65,8 +65,8 @@ class Cutter:
 
     Attributes:
       share: whether layers that read one tensor share a cut.
-      tensor_parallel: whether the segments decide how all is sharded. That takes dense layers, and
-        activations that lead with the batch.
+      tensor_parallel: whether the segments decide how all is sharded. That takes dense layers or
+        `routed_matmul`s, and activations that lead with the batch.
     """
 
     weights: Weights
@@ -140,6 +140,8 @@ class Cutter:
             return product
         if product.node.primitive == matmul.DENSE:
             layout: Any = [product.input_axes(axes) for axes in (product.stacked, product.summed)]
+        elif product.node.primitive == matmul.ROUTED:
+            layout = product.shares_tokens
         else:
             window = [product.weight.shape[axis] for axis in product.summed]
             layout = product.node.params, product.summed, window
@@ -192,4 +194,6 @@ def _multiply(
         x = product.map_tokens(operand.rounding, x)
     if shard_axis is None:
         return [multiply(x)]
+    if product.is_routed:
+        return [sharding.expert_product(x, operand.weight, *operands[2:])]
     return [sharding.megatron_product(product, shard_axis, multiply, x)]

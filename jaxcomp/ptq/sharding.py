@@ -13,13 +13,21 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxcomp.graph.layers.matmul import Product
+from jaxcomp.numerics.routing import routed_matmul
 
 T = TypeVar("T")
 
 
 def count() -> int:
-    """The number of devices of the mesh in force."""
-    return max(jax.sharding.get_abstract_mesh().size, 1)
+    """The number of devices of the mesh in force, or 1 within a function for one of them."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return 1 if mesh.manual_axes else max(mesh.size, 1)
+
+
+def platform() -> str:
+    """That of the mesh in force, or else the default one."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return jax.default_backend() if device is None else device.platform
 
 
 def _along(axis: int) -> jax.P:
@@ -54,12 +62,49 @@ def by_rows(function: Callable[..., Any], shared: Any, *matrices: jax.Array) -> 
     return jax.tree.map(lambda rows: rows[: len(matrices[0])], results)
 
 
+def by_experts(function: Callable[..., T], stacks: Any, *shared: Any) -> T:
+    """Calls `function(first, stacks, *shared)` on each device's experts, from the `first` on.
+
+    The arrays of `stacks` and of the result lead with the experts. If the devices do not divide
+    those, each takes all of them.
+    """
+    experts = len(jax.tree.leaves(stacks)[0])
+    if count() == 1:
+        return function(0, stacks, *shared)
+    own, axes = experts // count(), _along(0)
+    if experts % count():
+        own, axes = 0, jax.P()
+
+    def on_device(*arguments: Any) -> T:
+        return function(own * jax.lax.axis_index(_along(0)[0]), *arguments)
+
+    specs = axes, *[jax.P()] * len(shared)
+    return jax.shard_map(on_device, in_specs=specs, out_specs=axes, check_vma=False)(
+        stacks, *shared
+    )
+
+
+def expert_product(x: jax.Array, weight: jax.Array, *routing: jax.Array) -> jax.Array:
+    """`routed_matmul`, for tokens that are sharded by batch and a weight sharded by expert."""
+    if len(weight) % count():
+        specs = _along(0), jax.P(), _along(0), _along(0)
+        mapped = jax.shard_map(routed_matmul, in_specs=specs, out_specs=_along(0), check_vma=False)
+        return mapped(x, weight, *routing)
+
+    def on_device(first: Any, own: jax.Array, x: jax.Array, chosen: Any, gates: Any) -> jax.Array:
+        y = routed_matmul(x, own, chosen - first, gates)
+        return jax.lax.psum_scatter(y, _along(0)[0], tiled=True)
+
+    return by_experts(on_device, weight, x, *routing)
+
+
 def megatron_axis(product: Product, shares_input: bool) -> int:
     """The axis of a weight that tensor parallelism shards (Megatron, arXiv 1909.08053).
 
-    Layers that share an input are sharded by their outputs, and a lone one by its inputs.
+    Layers that share an input are sharded by their outputs, a lone one by its inputs, and a stack
+    by its experts.
     """
-    return (product.outputs if shares_input else product.summed)[0]
+    return (product.stacked or (product.outputs if shares_input else product.summed))[0]
 
 
 def megatron_product(

@@ -87,8 +87,9 @@ def _position_axes(value: Value, graph: Graph) -> list[int]:
         if node.primitive == "scan_slice":
             kept |= Counter(node.inputs[0].shape[:1])
         elif is_layer:
-            place, summed, layers = kinds.index("own"), [1], layers + 1
-            if node.primitive != matmul.RAGGED:
+            place, layers = kinds.index("own"), layers + 1
+            summed = [len(node.inputs[place].shape) - 1]
+            if node.primitive in (matmul.DENSE, matmul.CONV):
                 numbers = node.params["dimension_numbers"]
                 summed = numbers[0][place] if node.primitive == matmul.DENSE else numbers[0][1:2]
             sizes = (n for i, n in enumerate(node.inputs[place].shape) if i not in summed and n > 1)

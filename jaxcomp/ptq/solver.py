@@ -1,7 +1,7 @@
 """Quantizes the layers of each stage, keeps the results, and packs them into leaves at the end."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,8 @@ from jaxcomp.numerics import formats
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
-from jaxcomp.ptq import fallbacks, gptq, layouts, sharding, smoothing, statistics
+from jaxcomp.ptq import fallbacks, layouts, sharding, smoothing, stacks, statistics
+from jaxcomp.ptq.experts import ExpertStatistics
 from jaxcomp.ptq.gptq import Rounded
 from jaxcomp.ptq.layouts import Layer
 from jaxcomp.ptq.recipe import Recipe
@@ -59,12 +60,12 @@ class Solver:
     def restore(self, leaves: Mapping[str, QuantizedArray | ArrayLike]) -> None:
         """Takes back a model that was solved before, so that it is only run.
 
-        The leaves are on the host, and those that are packed are [outputs, inputs] matrices.
+        The leaves are on the host, and those that are packed are [..., outputs, inputs].
         """
         for name, leaf in leaves.items():
             if isinstance(leaf, QuantizedArray):
                 matrix = Rounded(leaf.words, leaf.scale, leaf.zero)
-                self._layers[LayerKey(name, ())] = Layer(leaf.grid, [matrix], leaf.input_rounding)
+                self._layers[LayerKey(name, ())] = Layer(leaf.grid, matrix, leaf.input_rounding)
             else:
                 self._replaced[name] = sharding.placed_like(self._params[name], np.asarray(leaf))
 
@@ -81,11 +82,13 @@ class Solver:
         replaced = self._replaced if stream == "quantized" else {}
         return {name: replaced.get(name, leaf) for name, leaf in self._params.items()}
 
-    def start(self, stage: Stage) -> Statistics | None:
+    def start(self, stage: Stage) -> Statistics | ExpertStatistics | None:
         """Returns empty statistics for a stage's layers, or None if they need none."""
         if stage.readers is None or stage.keys[0] in self._layers or not self._recipe.needs_data:
             return None
         corrects, product, projection = self._recipe.correction > 0, stage.readers.products[0], None
+        if product.is_routed:
+            return ExpertStatistics(product, self._meshes, corrects)
         _, outputs, inputs = product.shape
         if corrects and statistics.drift_rows(outputs, inputs, len(stage.keys)) < inputs:
             with self._meshes.automatic():
@@ -111,10 +114,10 @@ class Solver:
                 )
                 roundings: list[InputRounding | None] = [None] * len(leaves)
             else:
-                grids, stacks, kept = zip(*(self._layers[key] for key in stage.keys), strict=True)
+                grids, rounded, kept = zip(*(self._layers[key] for key in stage.keys), strict=True)
                 dtypes = tuple(np.dtype(leaf.dtype) for leaf in leaves)
                 weights, roundings = (
-                    layouts.rounded_operands(readers, grids, dtypes, stacks),
+                    layouts.rounded_operands(readers, grids, dtypes, rounded),
                     [*kept],
                 )
         outward, weights = self._meshes.outward, sharding.in_turn(weights)
@@ -143,56 +146,75 @@ class Solver:
         position = [*key.position, *member]
         return f"{self._rename(key.leaf)}{position or ''}"
 
-    def _matrices(self, key: LayerKey, product: Product) -> list[jax.Array]:
-        leaf = self._leaves[key.leaf]
-        if (1, *leaf.shape) == product.shape and product.rows == (0,):
-            return [leaf]
-        return sharding.in_turn(layouts.matrices(product.rows, product.shape, leaf, key.position))
+    def _matrices(self, key: LayerKey, product: Product) -> jax.Array:
+        """A layer's [outputs, inputs] matrix, or its stack of several."""
+        leaf, shape = self._leaves[key.leaf], product.shape[product.shape[0] == 1 :]
+        if leaf.shape == shape and product.rows == tuple(range(len(shape) - 1)):
+            return leaf
+        return sharding.in_turn(layouts.matrices(product.rows, shape, leaf, key.position))
 
     def _solve(self, products: dict[LayerKey, Product], totals: Totals | None) -> None:
         """Quantizes layers that read one tensor."""
         (first, product), recipe = next(iter(products.items())), self._recipe
         count, _, inputs = product.shape
-        stacks = {key: self._matrices(key, each) for key, each in products.items()}
-        named = {self._label(key): stack for key, stack in stacks.items()}
+        weights = {key: self._matrices(key, each) for key, each in products.items()}
+        named = {self._label(key): weight for key, weight in weights.items()}
         tokens, absmax = np.zeros(count), np.zeros(inputs, np.float32)
         if totals is not None:
-            tokens, by_matrix = jax.device_get((totals.moments.tokens, totals.moments.absmax))
+            tokens, by_matrix = jax.device_get(statistics.for_the_host(totals.moments))
             if not np.isfinite(absmax := by_matrix.max(0)).all():
                 fallbacks.refuse_non_finite(named)
 
         factors, smooths = None, recipe.smooth > 0 and first.leaf not in self._unsmoothed
         if smooths and product.is_plain:
-            weights = [stack[0] for stack in stacks.values()]
-            factors = sharding.in_turn(smoothing.factors(absmax, weights, recipe.smooth))
-        kinds = {
-            key: (recipe.format_of(self._rename(key.leaf), inputs), np.dtype(stack[0].dtype))
-            for key, stack in stacks.items()
-        }
-        for key, (format_, dtype) in kinds.items():
-            rounding = self._input_rounding(key, format_, dtype, absmax, factors)
-            self._layers[key] = Layer(format_.grid, [], rounding)
-
-        rows: dict[LayerKey, list[LayerReport]] = {key: [] for key in products}
-        for member in range(count):
-            hessian, shift, note = fallbacks.prepare(
-                recipe, totals, member, int(tokens[member]), factors
+            factors = sharding.in_turn(
+                smoothing.factors(absmax, [*weights.values()], recipe.smooth)
             )
-            if smooths and not product.is_plain:
-                note = "; ".join(filter(None, [note, "only plain dense layers are smoothed"]))
-            method = "rtn" if hessian is None or hessian.order is None else "gptq"
-            for keys in _joinable(kinds, products):
-                weights, format_ = [stacks[key][member] for key in keys], kinds[keys[0]][0]
-                rounded, outcome = gptq.solve(recipe, format_, weights, factors, hessian, shift)
-                is_finite, errors = jax.device_get(outcome)
-                if not is_finite:
-                    fallbacks.refuse_non_finite(named)
-                for place, key in enumerate(keys):
-                    name = self._label(key, member) if count > 1 else self._label(key)
-                    error, rtn_error = (None, None) if errors is None else errors[place].tolist()
-                    self._layers[key].matrices.append(rounded[place])
-                    rows[key].append(LayerReport(name, method, error, rtn_error, note))
-        self.reports += [row for each in rows.values() for row in each]
+        remark = "only plain dense layers are smoothed" if smooths and factors is None else None
+        kinds = {
+            key: (recipe.format_of(self._rename(key.leaf), inputs), np.dtype(weight.dtype))
+            for key, weight in weights.items()
+        }
+        roundings = {key: self._input_rounding(key, *kinds[key], absmax, factors) for key in kinds}
+        if count == 1:
+            prepared = fallbacks.prepare(recipe, totals, int(tokens[0]), inputs, factors)
+
+        rows: dict[LayerKey, list[LayerReport]] = {}
+        for keys in _joinable(kinds, products):
+            matrices, format_ = [weights[key] for key in keys], kinds[keys[0]][0]
+            if count == 1:
+                solved = stacks.solve_one(recipe, format_, matrices, factors, prepared)
+            else:
+                prior = stacks.prior_of(product)
+                solved = stacks.solve(recipe, format_, matrices, totals, tokens, prior)
+            if not solved.outcome.is_finite.all():
+                fallbacks.refuse_non_finite(named)
+            for place, key in enumerate(keys):
+                self._layers[key] = Layer(format_.grid, solved.rounded[place], roundings[key])
+                seen = None if totals is None else tokens
+                rows[key] = [*self._reports(key, place, solved, seen, remark)]
+        self.reports += [row for key in products for row in rows[key]]
+
+    def _reports(
+        self,
+        key: LayerKey,
+        place: int,
+        solved: stacks.Solved,
+        tokens: np.ndarray | None,
+        remark: str | None,
+    ) -> Iterator[LayerReport]:
+        """Yields a row for each matrix of the layer at this `place` among those solved."""
+        errors = solved.outcome.errors
+        for member, fallback in enumerate(solved.fallbacks):
+            name = self._label(key, member) if solved.fallbacks[1:] else self._label(key)
+            seen = None if tokens is None else int(tokens[member])
+            is_stand_in = solved.fallbacks[1:] and not fallback.has_hessian
+            error, rtn_error = (
+                (None, None) if errors is None or is_stand_in else errors[member, place].tolist()
+            )
+            method = self._recipe.method if fallback.has_hessian else "rtn"
+            note = "; ".join(filter(None, [fallback.note, remark])) or None
+            yield LayerReport(name, method, error, rtn_error, note, seen)
 
     def _input_rounding(
         self,
@@ -233,5 +255,6 @@ def _joinable(
     for kind in dict.fromkeys(kinds.values()):
         keys = [key for key in kinds if kinds[key] == kind]
         weights = sum(math.prod(products[key].shape[1:]) for key in keys)
-        result += [keys] if joins(kind[0], weights, sharding.count()) else [[key] for key in keys]
+        together = products[keys[0]].shape[0] > 1 or joins(kind[0], weights, sharding.count())
+        result += [keys] if together else [[key] for key in keys]
     return result

@@ -74,7 +74,7 @@ def drift_rows(outputs: int, inputs: int, readers: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tokens:
+class Tokens:
     """Finds X in a product's data. Products with one layout are equal, and so compiled once."""
 
     layout: Hashable
@@ -82,9 +82,8 @@ class _Tokens:
 
     def __call__(self, data: list[jax.Array], marked: list[jax.Array]) -> jax.Array:
         """Returns a stack for each device, with its share of the tokens. Padding becomes zero."""
-        count = len(self.product.data)
-        x = self.product.tokens(*data[:count])
-        if marked[count:]:
+        x = self.product.tokens(data[0])
+        if marked[1:]:
             x = jnp.where(marked[-1][..., None], x, 0)
         stack, _, n = x.shape
         shares = sharding.padded(x, 1).reshape(stack, sharding.count(), -1, n).swapaxes(0, 1)
@@ -118,9 +117,10 @@ class Statistics:
     ) -> None:
         """Adds a batch, given `readers.data` in the quantized model and perhaps the float one."""
         assert readers is not None
-        (stack, outputs, n), tokens = self._shape, _Tokens(readers.layout, readers.products[0])
+        (stack, outputs, n), tokens = self._shape, Tokens(readers.layout, readers.products[0])
         data, floats = self._meshes.inward((data, floats))
         with self._meshes.automatic():
+            stack *= sharding.count()
             if self._moments is None:
                 self._moments = no_moments(stack, n)
             self._moments = sharding.in_turn(add_moments(tokens, self._moments, data))
@@ -144,7 +144,7 @@ class Statistics:
 
 
 def _zeros(stack: int, *shape: int) -> jax.Array:
-    return sharding.shard(jnp.zeros((sharding.count() * stack, *shape), jnp.float32))
+    return sharding.shard(jnp.zeros((stack, *shape), jnp.float32))
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -162,21 +162,31 @@ def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, a, b, precision="highest", preferred_element_type=jnp.float32)
 
 
-@jax.jit(static_argnums=0, donate_argnums=1)
-def add_moments(tokens: _Tokens, total: Moments, data: list[jax.Array]) -> Moments:
-    x = tokens(data, data)
+def with_tokens(total: Moments, x: jax.Array, weighted: jax.Array) -> Moments:
+    """Adds [..., tokens, inputs]. The Hessian is that of `weighted`, which scales each token."""
     strips = [
-        strip + _product("sti,stj->sij", x[..., start:stop], x[..., start:])
+        strip + _product("...ti,...tj->...ij", weighted[..., start:stop], weighted[..., start:])
         for strip, (start, stop) in zip(total.strips, edges(x.shape[-1]), strict=True)
     ]
-    absmax = jnp.maximum(total.absmax, abs(x).max(1).astype(jnp.float32))
-    count = total.tokens + x.any(2).sum(1, jnp.float32)
-    return jax.tree.map(sharding.shard, Moments(strips, absmax, count))
+    absmax = jnp.maximum(total.absmax, abs(x).max(-2).astype(jnp.float32))
+    return Moments(strips, absmax, total.tokens + x.any(-1).sum(-1, jnp.float32))
+
+
+def with_errors(total: Drift, error: jax.Array, x: jax.Array) -> Drift:
+    """Adds [..., tokens, inputs], and their inherited error."""
+    sums = total.sums + _product("...ti,...tj->...ij", error, x)
+    return Drift(sums, total.tokens + x.any(-1).sum(-1, jnp.float32), total.projected)
+
+
+@jax.jit(static_argnums=0, donate_argnums=1)
+def add_moments(tokens: Tokens, total: Moments, data: list[jax.Array]) -> Moments:
+    x = tokens(data, data)
+    return jax.tree.map(sharding.shard, with_tokens(total, x, x))
 
 
 @jax.jit(static_argnums=0, donate_argnums=1)
 def add_drift(
-    tokens: _Tokens,
+    tokens: Tokens,
     total: Drift,
     data: list[jax.Array],
     floats: list[jax.Array],
@@ -187,9 +197,7 @@ def add_drift(
     if weights is not None:
         error = _product("dstn,smn->dstm", error.reshape(-1, len(weights), *x.shape[1:]), weights)
         error = error.reshape(*x.shape[:2], -1).astype(x.dtype)
-    sums = total.sums + _product("sti,stj->sij", error, x)
-    count = total.tokens + x.any(2).sum(1, jnp.float32)
-    return jax.tree.map(sharding.shard, Drift(sums, count, total.projected))
+    return jax.tree.map(sharding.shard, with_errors(total, error, x))
 
 
 @jax.jit
@@ -203,6 +211,17 @@ def combined(moments: Moments, drift: Drift | None) -> Totals:
     if drift is not None and drift.projected:
         drift = dataclasses.replace(drift, sums=sharding.shard(drift.sums, 1))
     return Totals(sharding.replicate(moments._replace(absmax=moments.absmax.max(0))), drift)
+
+
+def for_the_host(moments: Moments) -> tuple[jax.Array, jax.Array]:
+    """The tokens and the absmax, where every host can read them."""
+    small = moments.tokens, moments.absmax
+    return small if sharding.count() == 1 else sharding.in_turn(_replicated(small))
+
+
+@jax.jit
+def _replicated(arrays: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    return sharding.replicate(arrays)
 
 
 def hessian(strips: list[jax.Array]) -> jax.Array:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph.layers.views import View
-from jaxcomp.graph.trace import Loop, Node, Value
+from jaxcomp.graph.trace import ROUTED, Loop, Node, Value
 
 DENSE, CONV, RAGGED = "dot_general", "conv_general_dilated", "ragged_dot_general"
-PRIMITIVES = DENSE, CONV, RAGGED
+PRIMITIVES = DENSE, CONV, RAGGED, ROUTED
 _WINDOW = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
 
 Counter = TypeVar("Counter", int, jax.Array)
@@ -48,6 +48,14 @@ class Layout(NamedTuple):
         both = Layout(next(parts), next(parts), next(parts), self.groups)
         distinct = len(set(both.axes)) == len(both.axes)
         return both if distinct and self.groups == other.groups else None
+
+
+class Routed(NamedTuple):
+    """What a stack of experts reads, in the shapes that `routed_matmul` takes."""
+
+    x: jax.Array
+    chosen: jax.Array
+    gates: jax.Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,6 +98,8 @@ class Product:
             summed = node.params["dimension_numbers"].rhs_spec[1:]
         elif node.primitive == RAGGED and position == 1 and _is_plain_ragged(node):
             summed, stacked = (1,), (0,)
+        elif node.primitive == ROUTED and position == 1:
+            summed, stacked = (2,), (0,)
         else:
             return None
         others = [axis for axis in range(len(view.sources)) if axis not in (*summed, *stacked)]
@@ -104,7 +114,7 @@ class Product:
 
     @property
     def data(self) -> list[Value]:
-        """The other operands: the input and, for a ragged product, the sizes of its groups."""
+        """The other operands: the input and, for experts, those that say which reads what."""
         return [value for i, value in enumerate(self.node.inputs) if i != self.position]
 
     @property
@@ -135,6 +145,17 @@ class Product:
     def is_plain(self) -> bool:
         """Whether one matrix multiplies the input as it is."""
         return self.node.primitive == DENSE and not self.stacked
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether each token goes to only some matrices of the stack."""
+        return self.node.primitive in (RAGGED, ROUTED)
+
+    @property
+    def shares_tokens(self) -> bool:
+        """Whether a token is known to give each of its experts the same input."""
+        x, *_, gates = self.node.inputs
+        return self.node.primitive == ROUTED and x.shape[-2] < gates.shape[-1]
 
     @property
     def is_matrix(self) -> bool:
@@ -205,18 +226,18 @@ class Product:
         own, other = ([*pairs[0][i], *pairs[1][i]] for i in (self.position, 1 - self.position))
         return [other[own.index(axis)] for axis in axes]
 
-    def tokens(self, x: jax.Array, *sizes: jax.Array) -> jax.Array:
-        """Returns [stack, tokens, inputs], given `data`.
+    def routed(self, x: jax.Array, *routing: jax.Array) -> Routed:
+        """Returns what a routed product reads, given `data`. Inputs outside its piece are zero."""
+        if self.node.primitive == ROUTED:
+            return Routed(self._as_layer_inputs(x), *routing)
+        chosen = jnp.searchsorted(jnp.cumsum(routing[0]), jnp.arange(len(x)), "right")[:, None]
+        return Routed(self._as_layer_inputs(x)[:, None], chosen, jnp.ones(chosen.shape, x.dtype))
 
-        An expert's missing tokens are zero, and so are the inputs outside its piece.
-        """
+    def tokens(self, x: jax.Array) -> jax.Array:
+        """Returns any other product's [stack, tokens, inputs], which outside its piece are zero."""
         stack, features = self.shape[0], math.prod(self.weight.shape[i] for i in self.summed)
         if self.node.primitive == CONV:
             x = self._patches(x)
-        elif self.node.primitive == RAGGED:
-            experts = jnp.arange(self.weight.shape[0])[:, None]
-            expert = jnp.searchsorted(jnp.cumsum(sizes[0]), jnp.arange(len(x)), "right")
-            x = jnp.where((expert == experts)[..., None], x, 0)
         else:
             ends = [*range(len(self.stacked)), *range(-len(self.summed), 0)]
             x = jnp.moveaxis(x, self.input_axes(self.stacked + self.summed), ends)
@@ -227,7 +248,7 @@ class Product:
         if self.node.primitive == CONV:
             axes = list(self.node.params["dimension_numbers"].lhs_spec[1:])
         else:
-            axes = self.input_axes(self.summed) if self.node.primitive == DENSE else [1]
+            axes = self.input_axes(self.summed) if self.node.primitive == DENSE else [-1]
         ends = list(range(-len(axes), 0))
         moved = jnp.moveaxis(x, axes, ends)
         flat = moved.reshape(*moved.shape[: x.ndim - len(axes)], -1)

@@ -18,6 +18,7 @@ from jaxcomp.graph.layers.matmul import Product, take
 from jaxcomp.graph.layers.weights import find_weights
 from jaxcomp.graph.pruning.narrow import Kept
 from jaxcomp.graph.trace import Graph, Loop, Node
+from jaxcomp.numerics import routing
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels import sharding
 from pallas_kernels.backend import Implementation
@@ -68,6 +69,10 @@ def _multiply(
     # that the model casts to another.
     recast = x.dtype != weight.dtype or (array.dtype.itemsize < 4 and array.dtype != weight.dtype)
     whole_rows = product.rows == array.rows and product.piece_inputs is None
+    if product.node.primitive == trace.ROUTED and _is_whole_stack(product, array):
+        one = dataclasses.replace(array, shape=array.shape[1:], rows=(0,), _inputs=None)
+        expand = functools.partial(_expert, jax.tree.structure(one))
+        return [routing.multiply(expand, x, jax.tree.leaves(one), operands[2])]
     if not product.is_plain or not whole_rows or recast:
         if rounding is not None and rounding.smoothing is not None:
             # The expanded weight has its smoothing undone.
@@ -95,3 +100,14 @@ def _multiply(
     own = len(lead) + np.argsort(product.outputs)
     order = (*range(len(lead)), *own) if product.position == 1 else (*own, *range(len(lead)))
     return [result.transpose(order).astype(product.node.outputs[0].dtype)]
+
+
+def _is_whole_stack(product: Product, array: QuantizedArray) -> bool:
+    """Whether the product reads the array as it is, and each expert has its own scales."""
+    is_stack = product.rows == array.rows == (0, 1) and product.weight.shape == array.shape
+    whole = product.piece_inputs is None and product.piece_outputs is None
+    return is_stack and whole and len(array.scale) == len(array.words)
+
+
+def _expert(structure: jax.tree_util.PyTreeDef, parts: list[jax.Array]) -> jax.Array:
+    return jax.tree.unflatten(structure, parts).dequantize()

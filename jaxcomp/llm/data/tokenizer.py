@@ -6,13 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.models.architecture import GENERIC_TOKENIZER as _GENERIC
+from jaxcomp.llm.models.spec import text_config
 
 _VOCABULARIES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json"
-# The class that takes tokenizer.json as it stands. Others bring their own rules for splitting text.
-_GENERIC = "TokenizersBackend"
-# A family's class where the files name none, and the families that have it whatever they name.
-_USUAL_CLASS = {"qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}
-_FIXED_CLASS = "mistral", "qwen2"
 
 
 class Tokenizer:
@@ -26,12 +23,14 @@ class Tokenizer:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        source = checkpoint.source
+        source, raw = checkpoint.tokenizer_source, checkpoint.raw_config
+        name = "generation_config.json"
+        generation = checkpoint.source.json(name) or checkpoint.base.json(name)
         self._codec = codec = _load(checkpoint)
         self._vocabulary = checkpoint.config.vocabulary
 
         def named(kind: str) -> list[int]:
-            files = source.json("generation_config.json"), checkpoint.raw_config
+            files = generation, raw, text_config(raw)
             given = [file.get(f"{kind}_token_id") for file in files]
             given.append(getattr(codec, f"{kind}_token_id"))
             ids = (i for each in given for i in (each if isinstance(each, list) else [each]))
@@ -115,13 +114,13 @@ class Tokenizer:
 
 def _class_name(checkpoint: Checkpoint) -> str:
     """The class that `AutoTokenizer` chooses. Importing that would import an installed PyTorch."""
-    source, raw = checkpoint.source, checkpoint.raw_config
-    settings, family = source.json("tokenizer_config.json"), raw["model_type"]
+    source, raw = checkpoint.tokenizer_source, checkpoint.raw_config
+    settings, family = source.json("tokenizer_config.json"), checkpoint.config.tokenizer
     stated = settings.get("tokenizer_class") or raw.get("tokenizer_class")
     name, code = str(stated).removesuffix("Fast"), settings.get("auto_map")
     has_code = code.get("AutoTokenizer") if isinstance(code, dict) else code
-    if not stated or (family in _FIXED_CLASS and not has_code):
-        return _USUAL_CLASS.get(family, _GENERIC)
+    if not stated or (family.fixed and not has_code):
+        return family.usual
     if name == "LlamaTokenizer" and not has_code:
         # Some models name this class for a vocabulary of bytes, which it cannot split.
         path = source.folder / "tokenizer.json"
@@ -133,7 +132,7 @@ def _class_name(checkpoint: Checkpoint) -> str:
 
 def _load(checkpoint: Checkpoint) -> Any:
     source, name, log = (
-        checkpoint.source,
+        checkpoint.tokenizer_source,
         _class_name(checkpoint),
         logging.getLogger("transformers"),
     )

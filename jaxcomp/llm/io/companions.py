@@ -10,7 +10,8 @@ from pathlib import Path
 
 from jaxcomp.llm.io import files
 from jaxcomp.llm.io.checksums import REPORT
-from jaxcomp.llm.io.hub import Source
+from jaxcomp.llm.io.hub import ADAPTER, TOKENIZER, Source
+from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.progress import LOG
 
 _FORMATS = (
@@ -20,8 +21,7 @@ _FORMATS = (
 )
 _WEIGHTS = [f"*.{suffix}{index}" for suffix in _FORMATS for index in ("", ".index*.json")]
 # An adapter's config would make transformers look for weights that are not copied.
-_ADAPTER = "adapter_config.json"
-_NEVER = "config.json", REPORT, _ADAPTER
+_NEVER = "config.json", REPORT, ADAPTER
 # A module of sentence-transformers, such as 2_Dense, which has weights of its own.
 _MODULE = re.compile(r"\d+_\w+")
 # A local folder may also hold its owner's data, logs and keys, so there only known kinds count.
@@ -37,6 +37,18 @@ _PRIVATE = re.compile(
     r"|train(er|ing)?|valid(ation)?|test|data(set)?|calib(ration)?)(?![a-z])",
     re.IGNORECASE,
 )
+
+
+def of(checkpoint: Checkpoint, excluded: Collection[Path]) -> dict[str, Path]:
+    """Those of its base model, and over them an adapter's tokenizer and generation settings."""
+    base, own = checkpoint.base, checkpoint.source
+    found = find(base, excluded)
+    if checkpoint.tokenizer_source is not base:
+        stale = {path.as_posix() for path in base.essentials([*TOKENIZER, "tekken.json"])}
+        found = {name: path for name, path in found.items() if name not in stale}
+    if own is not base:
+        found |= {path.as_posix(): own.folder / path for path in own.essentials()}
+    return found
 
 
 def find(source: Source, excluded: Collection[Path]) -> dict[str, Path]:
@@ -88,4 +100,4 @@ def _is_model(folder: Path) -> bool:
     """Whether it holds a model of its own, such as a trainer's checkpoint or an earlier result."""
     if (config := folder / "config.json").is_file():
         return b'"model_type"' in config.read_bytes()
-    return (folder / _ADAPTER).is_file()
+    return (folder / ADAPTER).is_file()

@@ -1,6 +1,7 @@
 """The compressed-tensors format, which transformers and vLLM load: its config and its tensors."""
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -76,7 +77,9 @@ def from_config(config: Any) -> Format:
     """Returns the scheme of a `quantization_config`. Tensors tell the group size of each layer."""
     method = config.get("quant_method") if isinstance(config, dict) else config
     if method != "compressed-tensors":
-        raise ValueError(f"The model is quantized by {method!r}. jaxcomp reads compressed-tensors.")
+        raise ValueError(
+            f"The model is quantized by {method!r}. jaxcomp reads compressed-tensors, fp8 and mxfp4."
+        )
     if (status := config.get("quantization_status")) != "compressed":
         raise ValueError(f"The model's quantization_status is {status!r}, not 'compressed'.")
     for key in ("kv_cache_scheme", "transform_config", "sparsity_config"):
@@ -105,8 +108,10 @@ def _words(codes: int, scheme: Format) -> int:
     return -(-codes * scheme.grid.bits // 32)
 
 
-def nbytes(scheme: Format, shape: tuple[int, int], dtype: np.dtype) -> int:
-    """The bytes of the tensors that stand for an [outputs, inputs] weight."""
+def nbytes(scheme: Format, shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """The bytes of the tensors that stand for an [..., outputs, inputs] weight."""
+    if shape[:-2]:
+        return math.prod(shape[:-2]) * nbytes(scheme, shape[-2:], dtype)
     (outputs, inputs), size = shape, dtype.itemsize
     if scheme.inputs is not None:
         return outputs * inputs + size * (2 if scheme.scales == "tensor" else outputs)
@@ -115,8 +120,11 @@ def nbytes(scheme: Format, shape: tuple[int, int], dtype: np.dtype) -> int:
     return 4 * outputs * _words(inputs, scheme) + scales + _SHAPE_BYTES
 
 
-def shapes(scheme: Format, outputs: int, inputs: int) -> Shapes:
-    """The tensors that stand for one weight. None is the number of groups."""
+def shapes(scheme: Format, shape: tuple[int, ...]) -> Shapes:
+    """The tensors that stand for one weight, or a stack of them. None is the number of groups."""
+    if shape[:-2]:
+        return {part: shape[:-2] + own for part, own in shapes(scheme, shape[-2:]).items()}
+    outputs, inputs = shape
     if scheme.inputs is None:
         zero: Shapes = (
             {} if scheme.symmetric else {"weight_zero_point": (_words(outputs, scheme), None)}
@@ -134,45 +142,46 @@ def shapes(scheme: Format, outputs: int, inputs: int) -> Shapes:
 
 
 def to_tensors(scheme: Format, weight: QuantizedArray) -> dict[str, np.ndarray]:
-    """Returns the tensors of an [outputs, inputs] weight. They hold no smoothing."""
-    words, scale = np.asarray(weight.words), np.asarray(weight.scale)
+    """Returns the tensors of an [..., outputs, inputs] weight. They hold no smoothing."""
+    words, scale, lead = np.asarray(weight.words), np.asarray(weight.scale), weight.shape[:-2]
     if scheme.inputs is None:
-        shape = np.array(weight.shape, np.int64)
         tensors = {
             "weight_packed": words.view(np.int32),
             "weight_scale": scale,
-            "weight_shape": shape,
+            "weight_shape": np.full((*lead, 2), weight.shape[-2:], np.int64),
         }
         if weight.zero is not None:  # Zero points are packed down the outputs.
-            zero = np.asarray(to_words(weight.zero.T, scheme.grid))
-            tensors["weight_zero_point"] = zero.view(np.int32).T
+            zero = np.asarray(to_words(weight.zero.mT, scheme.grid))
+            tensors["weight_zero_point"] = zero.view(np.int32).mT
         return tensors
-    stored = words.view(np.uint8)[:, : weight.shape[1]]
+    stored = words.view(np.uint8)[..., : weight.shape[-1]]
     codes = (
         stored.view(jnp.float8_e4m3fn) if scheme.grid.floating else (stored ^ _SIGN).view(np.int8)
     )
     if scheme.scales == "tensor":
         assert weight.input_rounding is not None
-        step = np.asarray(weight.input_rounding.scale).reshape(1)
-        return {"weight": codes, "weight_scale": scale.reshape(1), "input_scale": step}
+        step = np.full((*lead, 1), np.asarray(weight.input_rounding.scale))
+        return {"weight": codes, "weight_scale": scale.reshape(*lead, 1), "input_scale": step}
     return {"weight": codes, "weight_scale": scale}
 
 
 def from_tensors(
-    scheme: Format, tensors: Mapping[str, np.ndarray], shape: tuple[int, int], dtype: np.dtype
+    scheme: Format, tensors: Mapping[str, np.ndarray], shape: tuple[int, ...], dtype: np.dtype
 ) -> QuantizedArray:
     """The reverse of `to_tensors`. The weight expands to `dtype`."""
-    scale, zero, rounding = np.atleast_2d(tensors["weight_scale"]), None, None
+    scale, zero, rounding = tensors["weight_scale"], None, None
     if scheme.inputs is None:
         words = tensors["weight_packed"].view(np.uint32)
         if not scheme.symmetric:
-            packed = jnp.asarray(tensors["weight_zero_point"].view(np.uint32).T)
-            zero = to_codes(packed, scheme.grid, shape[0]).T.astype(jnp.int8)
+            packed = jnp.asarray(tensors["weight_zero_point"].view(np.uint32).mT)
+            zero = to_codes(packed, scheme.grid, shape[-2]).mT.astype(jnp.int8)
     else:
         stored = tensors["weight"].view(np.uint8)
         stored = stored if scheme.grid.floating else stored ^ _SIGN
-        words = np.pad(stored, [(0, 0), (0, -shape[1] % 4)]).view(np.uint32)
-        step = jnp.asarray(tensors["input_scale"][0]) if scheme.inputs == "tensor" else None
+        words = np.pad(stored, [(0, 0)] * (len(shape) - 1) + [(0, -shape[-1] % 4)]).view(np.uint32)
+        # A server gives all experts the largest of their input scales.
+        step = jnp.asarray(tensors["input_scale"].max()) if scheme.inputs == "tensor" else None
         rounding = InputRounding(None, step, scheme.grid)
-    words, steps = jax.device_put((words, scale))
-    return QuantizedArray(words, steps, zero, rounding, shape, dtype, (0,), scheme.grid)
+    words, steps = jax.device_put((words, scale[..., None] if scheme.scales == "tensor" else scale))
+    rows = tuple(range(len(shape) - 1))
+    return QuantizedArray(words, steps, zero, rounding, shape, dtype, rows, scheme.grid)

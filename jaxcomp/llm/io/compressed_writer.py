@@ -1,15 +1,17 @@
 """Writes a quantized model as a compressed-tensors folder, which transformers and vLLM load."""
 
+import functools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxcomp.llm.io import compressed_tensors
+from jaxcomp.llm.io import compressed_tensors, expert_layouts
 from jaxcomp.llm.io.dense import DenseWriter
-from jaxcomp.llm.models.dense import Flat, Leaf
+from jaxcomp.llm.models.architecture import Twin
+from jaxcomp.llm.models.dense import Flat, Leaf, times
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
@@ -24,24 +26,72 @@ class CompressedTensorsWriter(DenseWriter):
         for name, scheme in formats.items():
             if name not in layers:
                 raise ValueError(f"{name} cannot be stored packed: only a block's layers can.")
-            if cause := compressed_tensors.obstacle(scheme, layers[name][1]):
+            if cause := compressed_tensors.obstacle(scheme, layers[name].inputs):
                 raise ValueError(f"{name} cannot be stored as compressed-tensors: {cause}.")
 
     @staticmethod
     def nbytes(spec: Spec, formats: Mapping[str, Format], dtype: np.dtype) -> int:
-        layers = spec.layers()
+        layers = {name: layer.shape for name, layer in spec.layers().items()}
         packed = sum(compressed_tensors.nbytes(f, layers[n], dtype) for n, f in formats.items())
         replaced = dtype.itemsize * sum(math.prod(layers[name]) for name in formats)
         return DenseWriter.nbytes(spec, {}, dtype) - replaced + packed
 
+    @functools.cached_property
+    def _twin(self) -> Twin | None:
+        return twin_of(self._spec, self._formats)
+
     def config(self) -> dict[str, Any]:
-        formats, ignored = dict(self._formats), list(self._ignored)
-        if self._spec.bare:  # AutoModel names its layers without the prefix.
-            root = self._spec.names.root
-            formats |= {name.removeprefix(root): scheme for name, scheme in formats.items()}
-            ignored = [*dict.fromkeys(ignored + [name.removeprefix(root) for name in ignored])]
-        settings = compressed_tensors.quantization_config(formats, ignored)
-        return super().config() | {"quantization_config": settings}
+        spec, stacks = self._spec, {n for n, layer in self._spec.layers().items() if layer.experts}
+
+        def targets(layer: str) -> Iterator[str]:
+            name = self._renamed(layer)
+            # AutoModel names its layers without the first prefix.
+            for each in dict.fromkeys([name, name.partition(".")[2] if spec.bare else name]):
+                if layer in stacks:
+                    yield f"re:{re.escape(expert_layouts.of_expert(each, 'N'))}$".replace(
+                        "N", r"\d+"
+                    )
+                elif each:
+                    yield each
+
+        formats = {name: f for layer, f in self._formats.items() for name in targets(layer)}
+        ignored = [name for layer in (*self._ignored, *spec.floats()) for name in targets(layer)]
+        settings = compressed_tensors.quantization_config(formats, ignored + self._copied_modules())
+        config = super().config() if self._twin is None else self._updated(self._twin.config)
+        return config | {"quantization_config": settings}
+
+    def _copied_modules(self) -> list[str]:
+        """Names the modules of the copied matrices, such as a vision tower, under any prefix."""
+        checkpoint, found = self._checkpoint, dict[str, None]()
+        layers = "".join(f".{name}.\n" for name in self._spec.layers())
+        for name in checkpoint.tensors and checkpoint.copied:
+            pieces = name.removeprefix("model.").split(".")[:-1]
+            starts = (".".join(pieces[: count + 1]) for count in range(len(pieces)))
+            # The shortest start that no quantized layer has in its name.
+            module = next((start for start in starts if f".{start}." not in layers), None)
+            if module is not None and len(checkpoint.copied[name].shape) > 1:
+                found[rf"re:(.*\.)?{re.escape(module)}(\..*)?$"] = None
+        return [*found]
+
+    def write_ends(self, tensors: Mapping[str, np.ndarray]) -> None:
+        factors = {} if self._twin is None else self._twin.factors
+        scaled = {self._spec.stored_name(name): factor for name, factor in factors.items()}
+        super().write_ends(
+            {n: times(x, scaled[n]) if n in scaled else x for n, x in tensors.items()}
+        )
+
+    def rescaled(self, params: Flat) -> Flat:
+        factors = {} if self._twin is None else self._twin.factors
+        return {n: times(x, factors[n]) if n in factors else x for n, x in params.items()}
+
+    def _fuses(self, number: int) -> bool:
+        """transformers takes every tensor of a single expert to be packed."""
+        experts = self._spec.blocks[number].experts
+        prefix = self._spec.prefix(number)
+        return experts is not None and prefix + experts.routed.down.name not in self._formats
+
+    def _renames(self) -> Mapping[str, str]:
+        return {} if self._twin is None else self._twin.renamed
 
     def _encode(self, number: int, params: Flat) -> dict[str, np.ndarray]:
         prefix, tensors = self._spec.prefix(number), dict[str, Leaf]()
@@ -58,15 +108,8 @@ class CompressedTensorsWriter(DenseWriter):
             tensors |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
         return super()._encode(number, tensors)
 
-    def _decode(self, number: int, tensors: Mapping[str, np.ndarray]) -> dict[str, Leaf]:
-        params = dict[str, Leaf](tensors)
-        for layer, shape in self._spec.blocks[number].layers().items():
-            if (scheme := self._formats.get(self._spec.prefix(number) + layer)) is None:
-                continue
-            parts = {p: tensors[f"{layer}.{p}"] for p in compressed_tensors.shapes(scheme, *shape)}
-            for part in parts:
-                del params[f"{layer}.{part}"]
-            dtype = parts["weight_scale"].dtype  # Scales are stored in their weight's dtype.
-            weight = compressed_tensors.from_tensors(scheme, parts, shape, dtype)
-            params[f"{layer}.weight"] = jax.device_get(weight)
-        return params
+
+def twin_of(spec: Spec, formats: Mapping[str, Format]) -> Twin | None:
+    """What a model is written as, if it has a twin and packed experts."""
+    layers = spec.layers()
+    return spec.twin if any(layers[name].experts for name in formats) else None

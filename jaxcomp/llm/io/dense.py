@@ -4,12 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxcomp.llm.io import expert_layouts, reader
+from jaxcomp.llm.io.derived import Lazy
 from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.io.safetensors import Tensor
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.models.dense import Flat, Leaf
-from jaxcomp.llm.models.spec import Spec
+from jaxcomp.llm.models.spec import Spec, text_config
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.ptq.report import LayerReport
@@ -42,23 +46,47 @@ class DenseWriter:
         return dtype.itemsize * sum(map(math.prod, ends + blocks))
 
     def config(self) -> dict[str, Any]:
+        raw = self._checkpoint.raw_config
+        if text_config(raw) is not raw:
+            raw = raw | {"text_config": self._updated(raw["text_config"])}
+        return self._updated(raw)
+
+    def _updated(self, config: Mapping[str, Any]) -> dict[str, Any]:
         dropped = "transformers_weights", "quantization_config"
-        raw = {key: v for key, v in self._checkpoint.raw_config.items() if key not in dropped}
+        kept = {key: value for key, value in config.items() if key not in dropped}
         if self._spec.tied and self._spec.head in self._checkpoint.tensors:
-            raw["tie_word_embeddings"] = False  # vLLM would skip a head that differs.
-        return raw
+            kept["tie_word_embeddings"] = False  # vLLM would skip a head that differs.
+        return kept
 
     def write_ends(self, tensors: Mapping[str, np.ndarray]) -> None:
-        self._staging.write_shard(0, tensors)
+        copied = self._checkpoint.copied.items()
+        unread = {name: x.mapped() if isinstance(x, Tensor) else x.read() for name, x in copied}
+        self._staging.write_shard(0, {**tensors, **unread})
+
+    def rescaled(self, params: Flat) -> Flat:
+        return params
 
     def write_block(self, number: int, params: Flat, reports: Sequence[LayerReport] = ()) -> None:
-        prefix = self._spec.prefix(number)
-        tensors = {prefix + name: tensor for name, tensor in self._encode(number, params).items()}
-        self._staging.write_shard(number + 1, tensors, [report._asdict() for report in reports])
+        block, prefix = self._spec.blocks[number], self._spec.prefix(number)
+        tensors = self._encode(number, self.rescaled(params))
+        if block.experts and self._fuses(number):
+            tensors = expert_layouts.fused(tensors, block.experts)
+        stacks = {self._renamed(name) for name, layer in block.layers().items() if layer.experts}
+        tensors = expert_layouts.split({self._renamed(n): x for n, x in tensors.items()}, stacks)
+        rows = [report._asdict() for report in reports]
+        self._staging.write_shard(number + 1, {prefix + n: x for n, x in tensors.items()}, rows)
 
     def read_block(self, number: int) -> dict[str, Leaf]:
-        prefix, stored = self._spec.prefix(number), self._staging.read_shard(number + 1)
-        return self._decode(number, {name.removeprefix(prefix): t for name, t in stored.items()})
+        block, prefix = self._spec.blocks[number], self._spec.prefix(number)
+        stored = self._staging.read_shard(number + 1).items()
+        tensors: dict[str, Lazy] = {
+            self._renamed(n.removeprefix(prefix), back=True): x for n, x in stored
+        }
+        tensors = expert_layouts.gathered(tensors, {"": block.experts} if block.experts else {})
+        formats = {
+            n: self._formats[prefix + n] for n in block.layers() if prefix + n in self._formats
+        }
+        return jax.device_get(reader.read_block(block, "", tensors, formats, None))
 
     def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:
         return self._staging.finish(report)
@@ -72,5 +100,17 @@ class DenseWriter:
             tensors[name] = np.asarray(weight)
         return tensors
 
-    def _decode(self, number: int, tensors: Mapping[str, np.ndarray]) -> dict[str, Leaf]:
-        return dict(tensors)
+    def _fuses(self, number: int) -> bool:
+        """Whether a block's experts are written in a fused layout."""
+        experts = self._spec.blocks[number].experts
+        return experts is not None and experts.is_fused
+
+    def _renames(self) -> Mapping[str, str]:
+        """The pieces of a block's names that the folder has others for."""
+        return {}
+
+    def _renamed(self, name: str, back: bool = False) -> str:
+        for pair in self._renames().items():
+            old, new = pair[::-1] if back else pair
+            name = f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
+        return name

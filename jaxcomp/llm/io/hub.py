@@ -12,14 +12,17 @@ from jaxcomp.llm.io.checksums import REPORT
 from jaxcomp.llm.progress import LOG
 from jaxcomp.spelling import option
 
+TOKENIZER = (
+    *("added_tokens.json", "merges.txt", "special_tokens_map.json", "tokenizer.json"),
+    *("tokenizer.model", "tokenizer_config.json", "vocab.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
 # The small files that come with the config. Saved progress holds a digest of them.
 ESSENTIALS = (
-    *("added_tokens.json", "merges.txt", "special_tokens_map.json", "tokenizer.json"),
-    *("tokenizer.model", "tokenizer_config.json", "vocab.json", "generation_config.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *(*TOKENIZER, "generation_config.json"),
     *("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "USE_POLICY.md"),
 )
-INDEX = "model.safetensors.index.json"
+INDEX, ADAPTER = "model.safetensors.index.json", "adapter_config.json"
 
 
 class Source:
@@ -50,14 +53,19 @@ class Source:
             )
         if not self.folder.is_dir():
             try:
-                self.folder = self._download([INDEX, REPORT, "tekken.json", *ESSENTIALS])
+                self.folder = self._download([INDEX, ADAPTER, REPORT, "tekken.json", *ESSENTIALS])
             except OSError as error:
                 self.folder = self._cached(error)
             self.commit = self.folder.name  # The cache names a snapshot by its commit.
-        if not (self.folder / "config.json").is_file():
+        if not (self.folder / "config.json").is_file() and not self.is_adapter:
             raise FileNotFoundError(
                 f"{model} has no config.json, so it is not a Hugging Face model."
             )
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it holds no model, but PEFT's changes to one."""
+        return (self.folder / ADAPTER).is_file() and not (self.folder / "config.json").is_file()
 
     @property
     def is_published(self) -> bool:
@@ -83,9 +91,9 @@ class Source:
             LOG.info("Offline, so only the files of %s that are in the cache are used.", self.name)
         self.fetch_matching(["*"], but)
 
-    def essentials(self) -> list[Path]:
+    def essentials(self, patterns: Iterable[str] = ESSENTIALS) -> list[Path]:
         """Those that it has, relative to its folder."""
-        found = (path for pattern in ESSENTIALS for path in self.folder.glob(pattern))
+        found = (path for pattern in patterns for path in self.folder.glob(pattern))
         return [path.relative_to(self.folder) for path in found if path.is_file()]
 
     def json(self, name: str) -> dict[str, Any]:
@@ -105,10 +113,11 @@ class Source:
 
         revision = self.commit or self._revision
         try:
-            config = try_to_load_from_cache(self.name, "config.json", revision=revision)
+            names = "config.json", ADAPTER
+            found = [try_to_load_from_cache(self.name, name, revision=revision) for name in names]
         except ValueError:  # No model can have this name.
-            config = None
-        if not isinstance(config, str):
+            found = []
+        if (config := next((path for path in found if isinstance(path, str)), None)) is None:
             raise failure
         self.failure = failure
         LOG.warning("%s Going on with the files in the cache.", failure)

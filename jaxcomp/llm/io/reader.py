@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -12,11 +13,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcomp.graph import paths
-from jaxcomp.llm.io import compressed_tensors, safetensors
+from jaxcomp.llm.io import compressed_tensors, derived, expansion, expert_layouts, safetensors
 from jaxcomp.llm.io.compressed_tensors import Shapes
-from jaxcomp.llm.io.hub import Source
+from jaxcomp.llm.io.derived import Lazy
+from jaxcomp.llm.io.hub import TOKENIZER, Source
+from jaxcomp.llm.io.lora import Adapter
 from jaxcomp.llm.io.safetensors import Tensor
 from jaxcomp.llm.models import spec
+from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.dense import Flat, Leaf, Params
 from jaxcomp.llm.progress import LOG
 from jaxcomp.numerics.formats import Format
@@ -39,74 +43,129 @@ class Checkpoint:
     """Opening one reads its config. Its weights are fetched and checked when first needed.
 
     Attributes:
+      source: the folder that was named.
+      base: the one with the config and weights. It is another only if `source` is an adapter.
       config: its `Spec`. `raw_config` is the content of its config.json.
-      scheme: how it is quantized, or None.
-      unused: the stored tensors that are no part of the model, known once `tensors` is.
+      scheme: how it is packed, or None if it is read as float.
+      copied: by their stored names, the tensors that the text model never reads. It is known once
+        `tensors` is.
     """
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.source = Source(model, revision=revision)
-        self.raw_config = self.source.json("config.json")
+        self.adapter = Adapter(self.source) if self.source.is_adapter else None
+        self.base = self.source if self.adapter is None else self.adapter.base
+        self.raw_config = self.base.json("config.json")
         self.config = spec.parse(self.raw_config)
-        self.unused: list[str] = []
+        self.copied: dict[str, Lazy] = {}
+        key = "quantization_config"
+        self._settings = self.raw_config.get(key) or spec.text_config(self.raw_config).get(key)
+
+    @property
+    def tokenizer_source(self) -> Source:
+        """An adapter brings its own tokenizer if training changed that."""
+        return self.source if self.source.essentials(TOKENIZER) else self.base
+
+    @property
+    def _expand(self) -> expansion.Expand | None:
+        method = self._settings.get("quant_method") if isinstance(self._settings, dict) else None
+        return expansion.METHODS.get(str(method))
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is quantized, other than in a format that is expanded as it is read."""
+        return bool(self._settings) and self._expand is None
 
     @functools.cached_property
     def scheme(self) -> Format | None:
-        settings = self.raw_config.get("quantization_config")
-        return compressed_tensors.from_config(settings) if settings else None
+        if self.is_packed and self.adapter is not None:
+            raise ValueError(f"{self.base.name} is quantized, so no adapter can be merged into it.")
+        return compressed_tensors.from_config(self._settings) if self.is_packed else None
 
     @functools.cached_property
     def _stored(self) -> dict[str, Tensor]:
-        if any(self.source.folder.glob("adapter_model.*")):
+        if any(self.base.folder.glob("adapter_model.*")):
             raise ValueError(
-                f"{self.source.name} holds an adapter beside its weights. Merge the two with "
-                "PEFT's merge_and_unload or, for the base model, move adapter_model.* away."
+                f"{self.base.name} holds an adapter beside its weights. Move adapter_* to a folder "
+                "of its own. Then name that to merge the two, or this one for the base model."
             )
-        names = self.config.names
-        return {
-            name if name.startswith((names.root, f"{names.head}.")) else names.root + name: tensor
-            for name, tensor in safetensors.locate(self.source).items()
-            if not name.endswith(names.derived)
-        }
+        derived = self.config.names.derived
+        return {n: t for n, t in safetensors.locate(self.base).items() if not n.endswith(derived)}
 
     @property
     def shards(self) -> list[Path]:
-        return sorted({tensor.path for tensor in self._stored.values()})
+        stored = [*self._stored.values(), *(self.adapter.stored().values() if self.adapter else ())]
+        return sorted({tensor.path for tensor in stored})
+
+    @property
+    def offsets(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+        """Where each stored tensor lies in its shard, and its shape."""
+        return {name: (tensor.offset, tensor.shape) for name, tensor in self._stored.items()}
+
+    @property
+    def nbytes(self) -> int:
+        """The stored size of its tensors."""
+        return sum(tensor.nbytes for tensor in (*self.tensors.values(), *self.copied.values()))
+
+    def _usual_name(self, name: str) -> str:
+        names = self.config.names
+        for pattern, replacement in names.aliases:
+            name = re.sub(pattern, replacement, name)
+        return name if name.startswith((names.root, f"{names.head}.")) else names.root + name
 
     @functools.cached_property
-    def tensors(self) -> dict[str, Tensor]:
-        scheme = self.scheme  # An unsupported one is refused before the download.
-        found = dict(self._stored)
+    def tensors(self) -> dict[str, Lazy]:
+        """Those of the text model, by their usual names, with each layer's experts as a stack."""
+        scheme, config = self.scheme, self.config  # An unknown one is refused before the download.
+        stored: Mapping[str, Lazy] = self._stored
         if self.raw_config.get("auto_map"):
             family = self.raw_config["model_type"]
-            LOG.warning("Reading %s as a plain %s, without its own code.", self.source.name, family)
-        config = self.config
-        if config.tied and config.head in found:  # Either name may stand for both.
-            head = found[config.head]
-            embedding = found.setdefault(config.embedding, head)
-            if embedding is head or head.equals(embedding):
-                del found[config.head]
+            LOG.warning("Reading %s as a plain %s, without its own code.", self.base.name, family)
+        if self._expand is not None:
+            tables = (t for n, t in stored.items() if self._usual_name(n) == config.embedding)
+            dtype = next((table.dtype for table in tables), np.dtype(jnp.bfloat16))
+            stored = self._expand(self._settings, stored, dtype)
+        stored_names = {self._usual_name(name): name for name in stored}
+        found = self._merged({usual: stored[name] for usual, name in stored_names.items()})
+        mixtures = {config.prefix(n): b.experts for n, b in enumerate(config.blocks) if b.experts}
+        try:
+            found = expert_layouts.gathered(found, mixtures)
+        except ValueError as error:
+            raise ValueError(f"{_misfit(self.base.name)} {error}") from None
         expected: Shapes = {**config.outer_shapes()}
         if config.head not in found and (config.tied or config.bare):
             del expected[config.head]
         for number, block in enumerate(config.blocks):
             expected |= {config.prefix(number) + name: s for name, s in block.shapes().items()}
         codes: dict[str, tuple[DTypeLike, ...]] = {}
-        for name, shape in config.layers().items():
+        for name, layer in config.layers().items():
             if scheme is not None and f"{name}.weight_scale" in found:
                 del expected[f"{name}.weight"]
-                parts = compressed_tensors.shapes(scheme, *shape)
+                parts = compressed_tensors.shapes(scheme, layer.shape)
                 codes |= {f"{name}.{part}": _dtypes(part, scheme) for part in parts}
                 expected |= {f"{name}.{part}": size for part, size in parts.items()}
-        self.unused = self._unused(found, expected)
-        used = {name: found[name] for name in found.keys() - self.unused}
-        _compare(self.source.name, used, expected, codes)
-        if self.unused:
-            LOG.warning("%s no part of this model, and so left out.", _some(self.unused))
-        return used
+        self.copied = {
+            stored_names[name]: found.pop(name) for name in self._unread(found, expected)
+        }
+        _compare(self.base.name, found, expected, codes)
+        return found
 
-    def _unused(self, found: Mapping[str, Tensor], expected: Shapes) -> list[str]:
-        """A tensor is kept, and so refused, if the model may well have been trained with it."""
+    def _merged(self, found: dict[str, Lazy]) -> dict[str, Lazy]:
+        """Merges an adapter in. A tied head is kept only if it then differs from the embedding."""
+        config = self.config
+        names = config.embedding, config.head
+        if config.tied and (either := next(filter(None, map(found.get, names)), None)):
+            found = dict.fromkeys(names, either) | found
+        if self.adapter is not None:
+            found = self.adapter.merged(found, self._usual_name)
+        if config.tied and config.head in found:
+            embedding, head = (found[name] for name in names)
+            if embedding is head or derived.equal(embedding, head):
+                del found[config.head]
+        return found
+
+    def _unread(self, found: Mapping[str, Lazy], expected: Shapes) -> list[str]:
+        """A tensor is not among them, and so refused, if the model may well depend on it."""
         layers = {name.rpartition(".")[0] for name in expected}
         blocks = tuple(map(self.config.prefix, range(self.config.depth)))
         own_code = bool(self.raw_config.get("auto_map"))
@@ -126,7 +185,7 @@ class Checkpoint:
         return self.tensors[self.config.embedding].dtype
 
     def read_ends(self) -> dict[str, np.ndarray]:
-        """Returns the embedding, the last norm and, unless it is the embedding, the head."""
+        """Returns the tensors outside the blocks. A head that is the embedding is left out."""
         names = filter(self.tensors.get, self.config.outer_shapes())
         return {name: self.tensors[name].read() for name in names}
 
@@ -142,7 +201,7 @@ class Checkpoint:
     def head(self, dtype: np.dtype) -> Params:
         """Returns what turns the last block's output into logits."""
         config, tensors = self.config, self.tensors
-        norm = config.outer_shapes().keys() - {config.embedding, config.head}
+        norm = map(config.stored_name, config.norm.shapes())
         head = tensors.get(config.head, tensors[config.embedding]).read().astype(dtype, copy=False)
         return self._as_params({name: tensors[name].read() for name in norm} | {config.head: head})
 
@@ -151,19 +210,13 @@ class Checkpoint:
 
     def block(self, number: int) -> Params:
         """Returns a block's parameters on the device. Quantized weights stay packed."""
-        block, start, scheme = self.config.blocks[number], self.config.prefix(number), self.scheme
-
-        def read(name: str) -> np.ndarray:
-            return self.tensors[start + name].read()
-
-        flat: dict[str, Leaf] = {}
-        for name, shape in block.layers().items():
-            if scheme is not None and f"{start}{name}.weight_scale" in self.tensors:
-                parts = {p: read(f"{name}.{p}") for p in compressed_tensors.shapes(scheme, *shape)}
-                weight = compressed_tensors.from_tensors(scheme, parts, shape, self.dtype)
-                flat[f"{name}.weight"] = weight
-        flat |= {name: read(name) for name in block.shapes() if name not in flat}
-        return jax.device_put(nest(flat))
+        block, start = self.config.blocks[number], self.config.prefix(number)
+        formats = {
+            name: self.scheme
+            for name in block.layers()
+            if self.scheme is not None and f"{start}{name}.weight_scale" in self.tensors
+        }
+        return jax.device_put(nest(read_block(block, start, self.tensors, formats, self.dtype)))
 
     def lazy_params(self) -> Params:
         """The decoder's parameters, whose "layers" are an iterator that reads each in its turn."""
@@ -171,6 +224,29 @@ class Checkpoint:
 
     def params(self) -> Params:
         return self.ends() | {"layers": [self.block(i) for i in range(self.config.depth)]}
+
+
+def read_block(
+    block: Block,
+    prefix: str,
+    tensors: Mapping[str, Lazy],
+    formats: Mapping[str, Format],
+    dtype: np.dtype | None,
+) -> dict[str, Leaf]:
+    """The layers that have a format stay packed. They expand to `dtype`, or to their scales'."""
+    packed: dict[str, Leaf] = {}
+    for name, scheme in formats.items():
+        shape = block.layers()[name].shape
+        names = compressed_tensors.shapes(scheme, shape)
+        parts = {part: tensors[f"{prefix}{name}.{part}"].read() for part in names}
+        packed[f"{name}.weight"] = compressed_tensors.from_tensors(
+            scheme, parts, shape, parts["weight_scale"].dtype if dtype is None else dtype
+        )
+    return {n: packed[n] if n in packed else tensors[prefix + n].read() for n in block.shapes()}
+
+
+def _misfit(model: str) -> str:
+    return f"The weights of {model} do not fit its config.json:"
 
 
 def _dtypes(part: str, scheme: Format) -> tuple[DTypeLike, ...]:
@@ -187,11 +263,11 @@ def _some(names: Collection[str]) -> str:
 
 def _compare(
     model: str,
-    found: Mapping[str, Tensor],
+    found: Mapping[str, Lazy],
     expected: Shapes,
     dtypes: Mapping[str, tuple[DTypeLike, ...]],
 ) -> None:
-    problem = f"The weights of {model} do not fit its config.json:"
+    problem = _misfit(model)
     if missing := expected.keys() - found:
         raise ValueError(f"{problem} {_some(missing)} missing.")
     if extra := found.keys() - expected:

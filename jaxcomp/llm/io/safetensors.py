@@ -14,6 +14,7 @@ from jaxcomp.llm.io.hub import INDEX, Source
 _DTYPES = {
     **{"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16, "F8_E4M3": jnp.float8_e4m3fn},
     **{"I8": jnp.int8, "I32": jnp.int32, "I64": jnp.int64, "F64": jnp.float64},
+    **{"U8": jnp.uint8, "I16": jnp.int16, "BOOL": jnp.bool, "F8_E8M0": jnp.float8_e8m0fnu},
 }
 _SINGLE = "model.safetensors"
 _CHUNK = 2**22
@@ -45,6 +46,13 @@ class Tensor(NamedTuple):
         # The library's own reader lacks float8, and keeps the pages of a shard resident.
         data = self._bytes(0, self.nbytes).view(_DTYPES[self.stored])
         return data.reshape(self.shape).astype(self.dtype, copy=False)
+
+    def mapped(self) -> np.ndarray:
+        """Returns it exactly as it is stored. A large one takes no memory until it is touched."""
+        dtype = np.float64 if self.stored == "F64" else self.dtype
+        if self.nbytes < _CHUNK:
+            return self._bytes(0, self.nbytes).view(dtype).reshape(self.shape)
+        return np.memmap(self.path, dtype, "r", self.offset, self.shape)
 
     def equals(self, other: "Tensor") -> bool:
         """Compares the two on disk, a piece at a time."""

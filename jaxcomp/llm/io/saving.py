@@ -43,7 +43,7 @@ def save(checkpoint: Checkpoint, params: Params, out: str | os.PathLike[str]) ->
         with hosts.together():
             if jax.process_index() == 0:
                 destination.earlier_result(folder, saving=True)
-                copied = companions.find(checkpoint.source, [folder])
+                copied = companions.of(checkpoint, [folder])
                 workspace = _workspace(folder)
                 staging = Staging(workspace, len(stored.blocks) + 1)
                 output = kind(checkpoint, stored.formats, stored.ignored, staging)

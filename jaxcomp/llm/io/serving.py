@@ -1,10 +1,11 @@
-"""What vLLM needs of a checkpoint: fused layers that are alike, and groups that split evenly."""
+"""What servers need of a checkpoint, such as fused layers alike and groups that split evenly."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
 
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import LOG
+from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.spelling import option
 
@@ -23,6 +24,25 @@ def partners(spec: Spec, layers: Collection[str]) -> set[str]:
         for group in block.fused()
     )
     return {name for group in fused if not group.isdisjoint(layers) for name in group} - {*layers}
+
+
+def warn_of_experts(spec: Spec, formats: Mapping[str, Format]) -> None:
+    """Says what transformers will make of packed experts, unless it simply loads them."""
+    layers = spec.layers()
+    if not (packed := {scheme for name, scheme in formats.items() if layers[name].experts}):
+        return
+    if spec.twin is not None:
+        LOG.info(
+            "The result is the same function as a %s, whose packed experts transformers reads.",
+            spec.twin.config["model_type"],
+        )
+    elif any(block.experts.is_fused for block in spec.blocks if block.experts):
+        LOG.warning(
+            "transformers does not read this family's packed experts, and would draw them at "
+            "random. Before loading the result there, register a converter, as docs/families.md shows."
+        )
+    if any(not ((x.symmetric and x.inputs is None) or x.grid.floating) for x in packed):
+        LOG.warning("transformers reads experts only in w4a16, w8a16, fp8 and fp8-dynamic.")
 
 
 def with_group_size(

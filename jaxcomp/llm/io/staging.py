@@ -128,7 +128,7 @@ class Staging:
     ) -> None:
         """Writes tensors by name, reads them back, and records them with the layers' reports."""
         path = self._folder / self._name(shard)
-        arrays = {key: np.ascontiguousarray(tensor) for key, tensor in contents.items()}
+        arrays = {key: np.asarray(tensor, order="C") for key, tensor in contents.items()}
         try:
             save_file(arrays, path, {"format": "pt"})
         except SafetensorError as error:
@@ -142,10 +142,10 @@ class Staging:
         record = {"sha256": files.digest(path), "bytes": sizes, "layers": layers}
         write_json(self._records / f"{shard}.json", record)
 
-    def read_shard(self, shard: int) -> dict[str, np.ndarray]:
+    def read_shard(self, shard: int) -> dict[str, safetensors.Tensor]:
         """The tensors of a finished shard, in the order given. `keep` checks their checksum."""
         stored = safetensors.header(self._folder / self._name(shard))
-        return {name: stored[name].read() for name in self._record(shard)["bytes"]}
+        return {name: stored[name] for name in self._record(shard)["bytes"]}
 
     def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:
         """Writes the index and the report, reads everything back, and returns the whole report."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts, paths
+from jaxcomp.llm.io import serving
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.dense import Flat, Params
@@ -72,6 +73,7 @@ def of(checkpoint: Checkpoint, params: Params) -> StoredParams:
         if len({formats.get(start + name) for name in group}) > 1
     ]:
         LOG.warning("vLLM cannot load this: it fuses %s with a layer stored otherwise.", unlike[0])
+    serving.warn_of_experts(spec, formats)
     return StoredParams(
         ends={name: leaves[name] for name in ends},
         blocks=[_block(start, block, leaves, formats) for start, block in pairs],
@@ -98,7 +100,7 @@ def _compare(leaves: Flat, shapes: Mapping[str, tuple[int, ...]], packable: set[
             raise ValueError(f"{name} is {leaf.dtype}, not float32, bfloat16 or float16.")
         if isinstance(leaf, QuantizedArray) and name not in packable:
             raise ValueError(
-                f"{name} is packed, and only a block's dense layers can be stored so. Give "
+                f"{name} is packed, and only a block's dense layers and experts can be stored so. Give "
                 f"jaxcomp.quantize exclude={name!r}, or use jaxcomp.save."
             )
 
@@ -109,21 +111,21 @@ def _formats(weights: Mapping[str, QuantizedArray]) -> dict[str, Format]:
     known = set(formats.values())
     for name, scheme in formats.items():
         # A scale per row is also one group, which keeps the layer with its like in the config.
-        grouped = dataclasses.replace(scheme, scales="group", group_size=weights[name].shape[1])
+        grouped = dataclasses.replace(scheme, scales="group", group_size=weights[name].shape[-1])
         if scheme.scales == "channel" and grouped in known:
             formats[name] = grouped
     return formats
 
 
 def _format(name: str, weight: QuantizedArray) -> Format:
-    if weight.rows != (0,):
+    if weight.rows != tuple(range(len(weight.shape) - 1)):
         raise ValueError(f"{name} cannot be stored: its codes are not packed output by output.")
     scheme = Format(weight.grid, "channel", symmetric=weight.zero is None)
     if (rounding := weight.input_rounding) is not None and rounding.grid is not None:
         if rounding.grid != weight.grid:
             raise ValueError(f"{name} cannot be stored: its weights and inputs differ in type.")
         scheme = dataclasses.replace(scheme, inputs="token" if rounding.scale is None else "tensor")
-    (rows, groups), (outputs, inputs) = weight.scale.shape, weight.shape
+    (rows, groups), (outputs, inputs) = weight.scale.shape[-2:], weight.shape[-2:]
     if groups > 1:
         return dataclasses.replace(scheme, scales="group", group_size=inputs // groups)
     return scheme if rows == outputs else dataclasses.replace(scheme, scales="tensor")

@@ -54,13 +54,16 @@ class Writer(Protocol):
         """The content of config.json."""
 
     def write_ends(self, tensors: Mapping[str, np.ndarray]) -> None:
-        """Writes the embedding, the last norm and the head, given by their stored names."""
+        """Writes the tensors outside the blocks, by their stored names, and the `copied` ones."""
+
+    def rescaled(self, params: Flat) -> Flat:
+        """A block's weights with the values that `write_block` stores. Most are not copied."""
 
     def write_block(self, number: int, params: Flat, reports: Sequence[LayerReport] = ()) -> None:
         """Writes a block's weights, such as "mlp.up_proj.weight": on the host, and folded."""
 
     def read_block(self, number: int) -> dict[str, Leaf]:
-        """Returns the weights that `write_block` was given, on the host."""
+        """Returns the weights that `write_block` stored, on the host."""
 
     def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:
         """Completes the folder. Returns the report, with sizes, layers and checksums added."""

@@ -51,7 +51,7 @@ class BlockSolver:
                 keep_outputs=keep_outputs,
                 tensor_parallel=job.shards > 1,
             )
-            for block in job.config.blocks
+            for block in set(job.config.blocks)
         }
 
     def __call__(

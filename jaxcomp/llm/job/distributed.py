@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxcomp.graph import hosts
-from jaxcomp.llm.io.safetensors import Tensor
+from jaxcomp.llm.io.derived import Lazy
 from jaxcomp.spelling import option
 
 
@@ -55,7 +55,7 @@ class Cluster:
     def in_force(self) -> contextlib.AbstractContextManager[Any]:
         return jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext()
 
-    def read(self, tensor: Tensor) -> jax.Array:
+    def read(self, tensor: Lazy) -> jax.Array:
         """Reads only the rows that this host's devices hold. A vector goes to all of them."""
         if self.mesh is None:
             return self.put(tensor.read()).block_until_ready()

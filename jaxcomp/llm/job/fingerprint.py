@@ -10,6 +10,7 @@ from jaxcomp.graph import hosts
 from jaxcomp.llm.data.calibration import Calibration
 from jaxcomp.llm.io import files
 from jaxcomp.llm.io.files import digest_json as digest
+from jaxcomp.llm.io.hub import ADAPTER
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.settings import Job
 from jaxcomp.spelling import option
@@ -34,9 +35,12 @@ def of(job: Job, checkpoint: Checkpoint, data: Calibration | None, seed: int) ->
     options = settings(job) | {"seed": None if data else seed}
     options |= {name: getattr(job, name) for name in ("samples", "length", "devices", "hosts")}
     options["layer_parallel"] = job.layer_parallel
-    source, own_shards = checkpoint.source, checkpoint.shards[jax.process_index() :: job.hosts]
+    source, own_shards = checkpoint.base, checkpoint.shards[jax.process_index() :: job.hosts]
     text = None if data is None else [data.sequences, data.check, data.held_out]
     small = files.digests(source.folder, map(str, source.essentials()))
+    if checkpoint.adapter is not None:
+        own = checkpoint.source
+        small |= files.digests(own.folder, [ADAPTER, *map(str, own.essentials())])
     return {f"--{name.replace('_', '-')}": value for name, value in options.items()} | {
         "the layers to quantize": digest(job.ignored),
         "the calibration text": digest(text),
@@ -48,7 +52,7 @@ def of(job: Job, checkpoint: Checkpoint, data: Calibration | None, seed: int) ->
 
 def shared(fingerprint: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     """Joins the hosts' checksums of the weights, and refuses hosts that differ in all else."""
-    layout = {name: (tensor.offset, tensor.shape) for name, tensor in checkpoint.tensors.items()}
+    layout = checkpoint.offsets
     weights = "".join(hosts.json_from_each_host(fingerprint["the weights"]))
     fingerprint = fingerprint | {"the weights": weights}
     if len({*hosts.json_from_each_host(digest([fingerprint, layout]))}) > 1:

@@ -21,11 +21,14 @@ from jaxcomp.llm.job.layer_parallel import LayerParallel
 from jaxcomp.llm.job.offload import OffloadStore
 from jaxcomp.llm.job.resume import Workspace
 from jaxcomp.llm.job.snapshots import Snapshots
+from jaxcomp.llm.models import decoder
 from jaxcomp.llm.models.dense import Params
 from jaxcomp.llm.progress import LOG, Track
 from jaxcomp.llm.settings import Job
 from jaxcomp.ptq.engine import Batch
 from jaxcomp.ptq.store import BOTH, QUANTIZED, Address, Stream
+
+_embed = jax.jit(decoder.embed, static_argnums=(0, 3))
 
 
 class Pipeline:
@@ -64,7 +67,7 @@ class Pipeline:
         self._tokens, self._batches = fitted + checked, list[Batch]()
         corrected = batching.spread(fitted, job.correction_share(sum(map(len, data.sequences))))
         for number, (ids, mask) in enumerate(self._tokens):
-            states = jax.ShapeDtypeStruct((*ids.shape, job.config.hidden), job.working_dtype)
+            states = jax.ShapeDtypeStruct((*ids.shape, job.config.width), job.working_dtype)
             inputs = Inputs((states, jax.ShapeDtypeStruct(mask.shape, bool)), {})
             held_out = number >= len(fitted)
             both = held_out or number in corrected
@@ -155,10 +158,15 @@ class Pipeline:
         ends = self._checkpoint.read_ends()
         if write and self._writer is not None:
             self._writer.write_ends(ends)
+        spec = self._job.config
+        params = {name: ends[spec.stored_name(name)] for name in spec.start.shapes()}
         for _, address in self._addresses():
             ids = distributed.own_rows(self._tokens[address.batch].ids)
+            # Only the batch's rows of each table go to the device.
+            rows = params | {name: params[name][ids.ravel()] for name in spec.start.tables()}
+            places = np.arange(ids.size).reshape(ids.shape)
             self._save(
-                address, ends[self._job.config.embedding][ids].astype(self._job.working_dtype)
+                address, np.asarray(_embed(spec, nest(rows), places, self._job.working_dtype))
             )
 
     def _restore(self, finished: int) -> int:
@@ -199,5 +207,5 @@ class Pipeline:
             number, weights, reports = solved.pop(0)
             job = self._job
             folded = job.config.blocks[number].fold(weights, job.recipe.format, job.dtype)
-            replay.keep_unfolded(self._space.folder, number, weights, folded)
+            replay.keep_unfolded(self._space.folder, number, weights, self._writer.rescaled(folded))
             self._writer.write_block(number, folded, reports)

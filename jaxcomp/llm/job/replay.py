@@ -71,8 +71,8 @@ def read_block(job: Job, folder: Path, number: int, writer: Writer | None) -> di
         rounding = None
         if smoothing is not None or format_.inputs is not None:
             rounding = InputRounding(smoothing, step, format_.grid if format_.inputs else None)
-        dtype = scale.dtype
-        block[name] = QuantizedArray(words, scale, zero, rounding, shape, dtype, (0,), format_.grid)
+        dtype, rows = scale.dtype, tuple(range(len(shape) - 1))
+        block[name] = QuantizedArray(words, scale, zero, rounding, shape, dtype, rows, format_.grid)
     return block
 
 

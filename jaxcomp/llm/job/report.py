@@ -20,7 +20,7 @@ def of(
     data: Calibration,
     scores: Scores | None,
 ) -> dict[str, Any]:
-    text = options.calibration
+    text, base = options.calibration, checkpoint.base
     file = files.local(text) if isinstance(text, str | os.PathLike) else None
     source = "file" if file is not None else "iterable" if job.has_text else "model"
     longest = max(map(len, data.sequences), default=job.length)
@@ -29,6 +29,7 @@ def of(
         "model": checkpoint.source.name,
         "revision": options.revision,
         "commit": checkpoint.source.commit,
+        **({} if checkpoint.adapter is None else {"base": [base.name, base.commit]}),
         "settings": fingerprint.settings(job)
         | {"devices": job.devices, "layer_parallel": job.layer_parallel},
         "calibration": {
@@ -41,8 +42,8 @@ def of(
             "tokens": sum(map(len, data.sequences)),
             "dtype": job.working_dtype.name,
         },
-        "original_bytes": sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+        "original_bytes": checkpoint.nbytes,
         "skipped": job.ignored,
-        "unused": checkpoint.unused,
+        "unused": [*checkpoint.copied],
         "quality": None if scores is None else scores._asdict() | {"held_out": data.held_out},
     }

@@ -16,7 +16,7 @@ from jaxcomp.graph import hosts
 from jaxcomp.llm.data import calibration, texts
 from jaxcomp.llm.data.calibration import Calibration
 from jaxcomp.llm.data.tokenizer import Tokenizer
-from jaxcomp.llm.io import companions, destination, files, writer
+from jaxcomp.llm.io import companions, derived, destination, files, writer
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.io.writer import Writer
@@ -59,13 +59,20 @@ def quantize(
             tokenizer = Tokenizer(checkpoint)
             data = _given_text(job, options, tokenizer)
             job = dataclasses.replace(job, dtype=checkpoint.dtype)
+            if checkpoint.copied:
+                names = [*checkpoint.copied]
+                LOG.info(
+                    "Copying %s tensors that the text model never reads, from %s on.",
+                    len(names),
+                    names[0],
+                )
             planned = _fitting(job)
             space = stack.enter_context(resume.claim(folder))
             staging = Staging(space.folder, job.config.depth + 1)
             output = _writer(job, checkpoint, staging)
             copied: dict[str, Path] = {}
             if is_first:
-                copied = companions.find(checkpoint.source, [folder, text_file or folder])
+                copied = companions.of(checkpoint, [folder, text_file or folder])
                 staging.check(copied)
             fingerprint = fingerprints.of(job, checkpoint, data, options.seed)
         fingerprint = fingerprints.shared(fingerprint, checkpoint)
@@ -96,7 +103,7 @@ def quantize(
                 if is_first:
                     staging.keep(finished + 1 if finished else 0, folder)
                 space.start(fingerprint, job.servable)
-                _require_disk(planned, space, copied)
+                _require_disk(planned, space, checkpoint, copied)
                 LOG.info("The plan: %s.", needs(planned))
                 if is_first:
                     staging.start(output.config(), copied)
@@ -154,10 +161,13 @@ def _fitting(job: Job) -> Plan:
     return planned
 
 
-def _require_disk(planned: Plan, space: Workspace, copied: Mapping[str, Path]) -> None:
+def _require_disk(
+    planned: Plan, space: Workspace, checkpoint: Checkpoint, copied: Mapping[str, Path]
+) -> None:
     used = sum(path.lstat().st_size for path in space.folder.rglob("*"))
     needed = planned.disk_bytes - (planned.output_bytes if jax.process_index() else 0) - used
     needed += sum(path.stat().st_size for path in copied.values())
+    needed += 0 if jax.process_index() else sum(map(derived.size, checkpoint.copied.values()))
     if (free := shutil.disk_usage(space.folder).free) < needed:
         raise OSError(
             f"The result and its progress need {needed / 1e6:,.1f} MB, but the disk of "

@@ -12,7 +12,7 @@ from jaxcomp.llm.memory import constants, shapes
 from jaxcomp.llm.memory.quantity import named
 from jaxcomp.llm.memory.shapes import Kind, Readers
 from jaxcomp.llm.settings import Job
-from jaxcomp.ptq import footprint
+from jaxcomp.ptq import footprint, stacks
 
 Place = Literal["device", "host", "disk"]
 RUNTIME, CACHED, PROGRESS = "runtime", "cached activations", "progress"
@@ -57,10 +57,16 @@ class Estimates:
         self._working = named("value_bytes", job.working_dtype.itemsize, "bytes of an activation")
         self._hidden = named("hidden", self._spec.hidden, "hidden size")
         self._vocabulary = named("vocabulary", self._spec.vocabulary, "tokens in the vocabulary")
-        self._tables = named("tables", 1 if self._spec.tied else 2, "the embedding and the head")
+        self._ends_size = named(
+            "ends", shapes.outer_weights(self._spec), "weights outside the blocks"
+        )
+        self._width = named(
+            "width", self._spec.width, "numbers that a token takes to the next block"
+        )
         self._batch = named("batch", self._tokens.batch, "tokens that a device takes at a time")
         self._parallel = named("parallel", job.devices // job.shards, "blocks solved at once")
-        sides = (n for kind in self._kinds for shape in kind.block.layers().values() for n in shape)
+        layers = (layer for kind in self._kinds for layer in kind.block.layers().values())
+        sides = (n for layer in layers for n in (layer.shape[:1] if layer.experts else layer.shape))
         self._split = named(
             "split",
             1 if any(side % job.shards for side in sides) else job.shards,
@@ -69,11 +75,15 @@ class Estimates:
 
     def parts(self, writing_rows: int) -> dict[str, Part]:
         """Returns every part by name, with all activations on the device."""
-        found = [self.runtime(), *self._activations()]
+        found = [self.runtime(), *self._activations(), Part("factoring", "device", 0)]
         for kind in self._kinds:
             found += self._block(kind)
             for readers in kind.readers():
-                found += self._layers(kind, readers)
+                found += (
+                    self._experts(kind, readers)
+                    if readers.count > 1
+                    else self._layers(kind, readers)
+                )
         found += [*self._ends(), self.own_text(writing_rows)]
         return _largest(found)
 
@@ -91,14 +101,11 @@ class Estimates:
         """The whole model, and a 16-bit key-value cache for this many sequences."""
         kinds = self._kinds.items()
         weights = sum(count * shapes.weights(kind.block) for kind, count in kinds)
-        cache = sum(count * kind.block.cache_width() for kind, count in kinds)
         size = (
             self._stored * named("all_weights", weights, "weights in all blocks")
-            + self._working * self._tables * self._vocabulary * self._hidden
-            + 2
-            * named("rows", rows, "sequences that the model writes at once")
-            * named("length", self._job.length, "tokens in a sequence")
-            * named("cache", cache, "numbers that all blocks cache for a token")
+            + self._working * self._ends_size
+            + named("rows", rows, "sequences that the model writes at once")
+            * named("cache", shapes.cache_bytes(self._job), "bytes that all blocks cache for one")
         )
         return Part("own text", "device", size)
 
@@ -108,7 +115,7 @@ class Estimates:
 
     def _waiting(self, streams: int) -> float:
         widest = max(kind.block.waiting_width(streams) for kind in self._kinds)
-        widest += self._spec.hidden if self._job.layer_parallel else 0  # The round's own input.
+        widest += self._spec.width if self._job.layer_parallel else 0  # The round's own input.
         models = "the quantized model" if streams == 1 else "both models"
         return named(f"waiting_{streams}", widest, f"numbers that a token keeps for {models}")
 
@@ -127,7 +134,7 @@ class Estimates:
 
     def _between_blocks(self) -> float:
         single, paired = self._counts()
-        return self._hidden * (single + 2 * paired)
+        return self._width * (single + 2 * paired)
 
     def _activations(self) -> Iterator[Part]:
         job, waiting = self._job, self._working * self._waiting_values()
@@ -151,13 +158,17 @@ class Estimates:
 
     def _packed(self, kind: Kind) -> float:
         layers = kind.block.layers()
-        size = sum(scheme.nbytes(layers[name], self._job.dtype) for name, scheme in kind.formats)
+        size = sum(
+            layers[name].count
+            * scheme.nbytes((layers[name].outputs, layers[name].inputs), self._job.dtype)
+            for name, scheme in kind.formats
+        )
         return named("packed", size, "bytes of a block's quantized weights")
 
     def _layers(self, kind: Kind, readers: Readers) -> Iterator[Part]:
         """The parts that depend on which layers are being solved."""
         job, recipe, platform = self._job, self._job.recipe, self._platform
-        n, outputs = readers
+        n, outputs = readers.inputs, readers.outputs
         inputs = named("inputs", n, "inputs of the layers that are being solved")
         joined = footprint.solved_rows(recipe.format, outputs, n, job.shards)
         rows = named("outputs", joined, "their outputs, in one solve")
@@ -168,11 +179,6 @@ class Estimates:
         kept = drift / self._split if drift < inputs else drift
         weights = rows * inputs / self._split
         largest = named("widest", max(outputs), "the most outputs of one") * inputs / self._split
-        working = named(
-            "forward",
-            kind.block.forward_bytes(job.length, job.working_dtype.itemsize, platform),
-            "bytes that a token takes inside a block",
-        )
         sizes = {
             "layer weights": self._working * weights,
             "Hessians": footprint.statistics_bytes(recipe, inputs=inputs, share=share),
@@ -185,21 +191,60 @@ class Estimates:
                 weight=self._stored * rows * inputs,
             ),
             # The other model's weights, a product's copy of one, and the batch.
-            "forward pass": self._working * (weights + largest) + self._batch * working,
+            "forward pass": self._working * (weights + largest) + self._forward(kind),
             "factoring": footprint.factoring_bytes(recipe, platform, inputs=inputs, drift=kept),
             "solver": footprint.solver_bytes(
                 recipe, platform, inputs=inputs, drift=kept, weights=weights
             ),
         }
         yield from (Part(name, "device", size) for name, size in sizes.items())
-        # One weight is being read, the blocks before are being written, and one batch saved.
-        saved = self._working * self._hidden * self._batch * max(job.shards // job.hosts, 1)
+        yield self._moving(kind, largest)
+
+    def _experts(self, kind: Kind, readers: Readers) -> Iterator[Part]:
+        """The same for stacks of experts, of which a device has its own and solves some at once."""
+        job, recipe, platform, n = self._job, self._job.recipe, self._platform, readers.inputs
+        inputs = named("inputs", n, "inputs of the layers that are being solved")
+        rows = named("outputs", sum(readers.outputs), "their outputs, in one solve")
+        share = named("upper", footprint.hessian_share(n), "share of a Hessian that is stored")
+        drift = footprint.drift_rows(recipe, readers.outputs, n, readers.count)
+        drift = named("drift", drift, "rows of the correction's statistics")
+        count = readers.count // (1 if readers.count % job.shards else job.shards)
+        own = named("experts", count, "experts on a device")
+        at_once = stacks.at_once(platform, count, sum(readers.outputs), n)
+        at_once = named("at_once", at_once, "those of them that are solved side by side")
+        hessian = footprint.statistics_bytes(recipe, inputs=inputs, share=share)
+        one, weights = hessian + 4 * inputs * drift, own * rows * inputs
+        solver = footprint.stack_solver_bytes(
+            recipe, platform, inputs=inputs, outputs=rows, drift=drift
+        )
+        sizes = {
+            "layer weights": self._stored * weights,
+            "Hessians": own * one,
+            "gathering": 2 * one,
+            # The other model's weights, the loop's copy of a stack, and the batch.
+            "forward pass": 2 * self._stored * weights + self._forward(kind),
+            "solver": at_once * (one + solver),
+        }
+        yield from (Part(name, "device", size) for name, size in sizes.items())
+        yield self._moving(kind, weights / len(readers.outputs))
+
+    def _forward(self, kind: Kind) -> float:
+        job = self._job
+        size = kind.block.forward_bytes(
+            job.length, job.working_dtype.itemsize, self._platform, job.shards
+        )
+        return self._batch * named("forward", size, "bytes that a token takes inside a block")
+
+    def _moving(self, kind: Kind, largest: float) -> Part:
+        """One weight is being read, the blocks before are being written, and one batch saved."""
+        job = self._job
+        saved = self._working * self._width * self._batch * max(job.shards // job.hosts, 1)
         moving = self._stored * largest + self._parallel * self._packed(kind) + saved
-        yield Part("reading and writing", "host", moving)
+        return Part("reading and writing", "host", moving)
 
     def _ends(self) -> Iterator[Part]:
         table = self._vocabulary * self._hidden
-        yield Part("embeddings", "host", self._stored * self._tables * table)
+        yield Part("embeddings", "host", self._stored * self._ends_size)
         copies = 2 * self._working if self._platform == "cpu" else self._stored + self._working
         yield Part("head", "host", copies * table)
         chunk = named("chunk", scoring.CHUNK, "tokens that are scored at a time")

@@ -1,20 +1,28 @@
 """The sizes of a job that both its memory and its time follow from."""
 
 import collections
+import dataclasses
 import math
 from typing import NamedTuple
 
-from jaxcomp.llm.data import batching, calibration
+from jaxcomp.llm.data import batching, calibration, own_text
 from jaxcomp.llm.models.block import Block
+from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.settings import Job
 from jaxcomp.numerics.formats import Format
 
 
-class Readers(NamedTuple):
-    """The quantized layers that read one tensor: its features, and the outputs of each."""
+@dataclasses.dataclass(frozen=True)
+class Readers:
+    """The quantized layers that read one tensor: its features, and the outputs of each.
+
+    For stacks, `count` is the experts, and `active` those of them that a token goes to.
+    """
 
     inputs: int
     outputs: tuple[int, ...]
+    count: int
+    active: int
 
 
 class Kind(NamedTuple):
@@ -26,7 +34,10 @@ class Kind(NamedTuple):
     def readers(self) -> list[Readers]:
         layers, chosen = self.block.layers(), dict(self.formats)
         groups = ([layers[n] for n in group if n in chosen] for group in self.block.readers())
-        return [Readers(each[0][1], tuple(rows for rows, _ in each)) for each in groups if each]
+        return [
+            Readers(each[0].inputs, tuple(x.outputs for x in each), each[0].count, each[0].active)
+            for each in filter(None, groups)
+        ]
 
 
 class Tokens(NamedTuple):
@@ -55,8 +66,14 @@ def kinds(job: Job) -> collections.Counter[Kind]:
 
 
 def weights(block: Block) -> int:
-    """The weights of a block's dense layers."""
-    return sum(map(math.prod, block.layers().values()))
+    """The weights of a block's dense layers and experts."""
+    return sum(math.prod(layer.shape) for layer in (*block.layers().values(), *block.floats()))
+
+
+def outer_weights(spec: Spec) -> int:
+    """Those of the tensors outside the blocks. A tied head is not counted."""
+    shapes = (s for name, s in spec.outer_shapes().items() if not (spec.tied and name == spec.head))
+    return sum(math.prod(shape) for shape in shapes if len(shape) > 1)
 
 
 def tokens(job: Job) -> Tokens:
@@ -73,6 +90,13 @@ def tokens(job: Job) -> Tokens:
         held_out=checks * check_size,
         batch=max(size, check_size) // job.shards,
     )
+
+
+def cache_bytes(job: Job) -> int:
+    """Those of all blocks' caches for one sequence of the model's own text."""
+    _, _, texts = own_text.layout(max(job.samples, calibration.HELD_OUT), job.length)
+    length = -(-job.length // texts)
+    return texts * sum(block.attention.cache_bytes(length) for block in job.config.blocks)
 
 
 def effort(job: Job) -> int:

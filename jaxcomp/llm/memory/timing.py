@@ -43,26 +43,34 @@ def _steps(
     job: Job, speed: constants.Speed, writing_rows: int, output_bytes: int
 ) -> dict[str, float]:
     spec, recipe, tokens, kinds = job.config, job.recipe, shapes.tokens(job), shapes.kinds(job)
+    # A CPU's devices share its cores.
+    devices = job.hosts if job.machine.platform == "cpu" else job.devices
     forward = factoring = solving = weights = token_flops = 0.0
     for kind, count in kinds.items():
         token_flops += count * kind.block.flops(job.length)
         weights += count * shapes.weights(kind.block)
-        for inputs, outputs in kind.readers():
-            forward += count * footprint.statistics_flops(
-                inputs=inputs,
-                drift=footprint.drift_rows(recipe, outputs, inputs),
-                tokens=tokens.calibration,
-                corrected_tokens=tokens.corrected,
+        for readers in kind.readers():
+            inputs, outputs, matrices = readers.inputs, readers.outputs, count * readers.count
+            forward += (
+                count
+                * readers.active
+                * footprint.statistics_flops(
+                    inputs=inputs,
+                    drift=footprint.drift_rows(recipe, outputs, inputs, readers.count),
+                    tokens=tokens.calibration,
+                    corrected_tokens=tokens.corrected,
+                )
             )
-            factoring += count * footprint.factoring_flops(recipe, inputs=inputs)
-            solving += count * footprint.solver_flops(recipe, outputs=sum(outputs), inputs=inputs)
+            # Devices that share a block each factor all its Hessians, but for those of experts.
+            copies = 1 if readers.count % job.shards == 0 else min(job.shards, devices)
+            factoring += matrices * copies * footprint.factoring_flops(recipe, inputs=inputs)
+            solving += matrices * footprint.solver_flops(
+                recipe, outputs=sum(outputs), inputs=inputs
+            )
     forward += token_flops * (tokens.calibration + tokens.corrected + 2 * tokens.held_out)
     rounding = speed.rounding * footprint.weight_passes(recipe) * weights
-    # A CPU's devices share its cores. Devices that share a block each factor all its Hessians.
-    devices = job.hosts if job.machine.platform == "cpu" else job.devices
-    factoring *= min(job.shards, devices)
     table, rate = spec.vocabulary * spec.hidden, speed.flops
-    source_bytes = job.dtype.itemsize * (weights + table * (1 if spec.tied else 2))
+    source_bytes = job.dtype.itemsize * (weights + shapes.outer_weights(spec))
     programs = len({kind.block for kind in kinds})
     steps = {
         "starting": constants.STARTUP_SECONDS,
@@ -86,7 +94,7 @@ def _writing_seconds(job: Job, speed: constants.Speed, rows: int) -> float:
     seconds = 0.0
     for count in filter(None, (job.samples, calibration.HELD_OUT)):
         batches, width, pieces = own_text.layout(count, job.length)
-        cache = min(rows, width) * job.length * sum(block.cache_width() for block in blocks)
+        cache = min(rows, width) * shapes.cache_bytes(job) / 2
         # With caches for only part of a batch, every pass still multiplies all of it.
         steps = batches * -(-width // rows) * job.length / pieces
         step = width * pieces * flops + speed.reading * (model + cache)

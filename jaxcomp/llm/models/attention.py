@@ -1,41 +1,31 @@
 """Causal self-attention with rotary positions, grouped queries and perhaps a sliding window."""
 
 import dataclasses
-import functools
-import itertools
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.llm.models import flash, rope
-from jaxcomp.llm.models.cache import Cache, Cursor
+from jaxcomp.llm.models.cache import Cache
 from jaxcomp.llm.models.config import Config
-from jaxcomp.llm.models.dense import (
-    Dense,
-    Multiply,
-    Params,
-    Shapes,
-    precision,
-    product,
-    unpadded,
-    weight_first,
-)
-from jaxcomp.llm.models.norms import Norm, RMSNorm
+from jaxcomp.llm.models.dense import Dense, Params, Shapes, lookup
+from jaxcomp.llm.models.norms import RMSNorm
+from jaxcomp.llm.models.parts import Mixer, Pass
 from jaxcomp.llm.models.rope import Rope
+from jaxcomp.llm.models.softmax import Softmax, attend
 
-# Queries go in a few runs, each of which skips the keys that lie wholly in its future.
-_RUN, _MOST_RUNS = 128, 4
+Heads = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention:
-    """Maps [batch, positions, hidden] to the same shape.
+class Attention(Mixer):
+    """The usual `Mixer`. A subclass may make its queries, keys and values in another way.
 
     Attributes:
-      window: how many positions a token sees, its own included, or None for all.
-      head_norms: those of each head's query and key, if it has any.
+      rope: None in a block that has no positions.
+      head_norms: those of the queries and of the keys, if any: of each head, or of all together.
+      sinks: the name of a [heads] tensor of scores that take weight from every key, if any.
     """
 
     query: Dense
@@ -43,9 +33,10 @@ class Attention:
     value: Dense
     output: Dense
     head_size: int
-    rope: Rope
-    window: int | None = None
-    head_norms: tuple[Norm, Norm] | None = None
+    rope: Rope | None
+    softmax: Softmax
+    head_norms: tuple[RMSNorm, RMSNorm] | None = None
+    sinks: str | None = None
 
     @classmethod
     def read(
@@ -53,11 +44,13 @@ class Attention:
         config: Config,
         *,
         window: int | None = None,
+        scale: float | None = None,
+        cap: float | None = None,
         bias: bool = False,
         output_bias: bool = False,
-        head_norms: bool = False,
+        head_norms: type[RMSNorm] | None = None,
     ) -> Self:
-        """`bias` is that of the queries, keys and values."""
+        """`bias` is that of the queries, keys and values. See `Softmax` for the first three."""
         hidden, heads = config.hidden, config.count("num_attention_heads")
         kv_heads = config.count("num_key_value_heads", heads)
         size = config.count("head_dim", hidden // heads)
@@ -66,121 +59,106 @@ class Attention:
                 f"config.json has {heads} heads of size {size} on {kv_heads} key-value heads. The "
                 "size must be even, and the heads must divide evenly."
             )
-        q_norm, k_norm = (RMSNorm.read(config, f"self_attn.{name}_norm", size) for name in "qk")
+        norms = None
+        if head_norms is not None:
+            q, k = (head_norms.read(config, f"self_attn.{name}_norm", size) for name in "qk")
+            norms = q, k
         return cls(
             query=Dense("self_attn.q_proj", heads * size, hidden, bias),
             key=Dense("self_attn.k_proj", kv_heads * size, hidden, bias),
             value=Dense("self_attn.v_proj", kv_heads * size, hidden, bias),
             output=Dense("self_attn.o_proj", hidden, heads * size, output_bias),
             head_size=size,
-            rope=rope.parse(config.raw, size),
-            window=window,
-            head_norms=(q_norm, k_norm) if head_norms else None,
+            rope=rope.parse(config, size),
+            softmax=Softmax(scale or size**-0.5, window, cap),
+            head_norms=norms,
         )
 
     @property
     def heads(self) -> int:
-        return self.query.outputs // self.head_size
+        return self.output.inputs // self.head_size
 
     @property
     def kv_heads(self) -> int:
         return self.key.outputs // self.head_size
 
-    def __call__(
-        self, params: Params, x: jax.Array, mask: jax.Array | None, *, kernels: bool
-    ) -> jax.Array:
-        q, k, v = self._project(params, x, jnp.arange(x.shape[1]), product)
-        if kernels and flash.can_run(q, k, self.window):
-            mixed = flash.attend(q, k, v, self.window).reshape(*x.shape[:2], -1)
-        else:
-            mixed = attend(q, k, v, self.window)
-        return self.output(params, unpadded(mixed, mask))
+    def __call__(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
+        mixed = self.attend(params, *self.project(params, x, run), run)
+        return self.output(params, run.unpadded(mixed), run.multiply)
 
-    def cached(
-        self, params: Params, x: jax.Array, cache: Cache, at: Cursor
-    ) -> tuple[jax.Array, Cache]:
-        q, k, v = self._project(params, x, at.position + jnp.arange(x.shape[1]), weight_first)
-        cache = cache.write(k, v, at)
-        mixed = cache.attend(q, at, self.window).reshape(*x.shape[:2], -1)
-        return self.output(params, mixed, weight_first), cache
+    def project(self, params: Params, x: jax.Array, run: Pass) -> Heads:
+        """Returns the queries, keys and values, each [batch, positions, its heads * head size]."""
+        q, k, v = (layer(params, x, run.multiply) for layer in (self.query, self.key, self.value))
+        return q, k, v
+
+    def attend(
+        self, params: Params, q: jax.Array, k: jax.Array, v: jax.Array, run: Pass
+    ) -> jax.Array:
+        """Maps what `project` returns to the input of the last layer."""
+        q_norm, k_norm = self.head_norms or (None, None)
+        q, k = self.placed(params, q, q_norm, run), self.placed(params, k, k_norm, run)
+        sinks = None if self.sinks is None else lookup(params, self.sinks)
+        return mix(q, k, self.in_heads(v), self.softmax, run, sinks)
+
+    def placed(self, params: Params, x: jax.Array, norm: RMSNorm | None, run: Pass) -> jax.Array:
+        """Normalizes and turns queries or keys, and returns them as `in_heads` does."""
+        if norm is not None:
+            x = norm(params, x.reshape(*x.shape[:2], -1, norm.size))
+        x = self.in_heads(x)
+        return x if self.rope is None else self.rope.rotate(x, run.positions(x))
+
+    def in_heads(self, x: jax.Array) -> jax.Array:
+        """Returns [batch, positions, heads, head size]."""
+        return x.reshape(*x.shape[:2], -1, self.head_size)
 
     def empty_cache(self, blocks: int, rows: int, positions: int, dtype: np.dtype) -> Cache:
-        heads, size = self.kv_heads, self.head_size
-        return Cache.empty(
-            blocks=blocks, rows=rows, heads=heads, size=size, positions=positions, dtype=dtype
-        )
-
-    def _project(
-        self, params: Params, x: jax.Array, positions: jax.Array, multiply: Multiply
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Returns queries, keys and values, each [batch, positions, its heads, head size]."""
-        q, k, v = (
-            layer(params, x, multiply).reshape(*x.shape[:2], -1, self.head_size)
-            for layer in (self.query, self.key, self.value)
-        )
-        if self.head_norms is not None:
-            q, k = self.head_norms[0](params, q), self.head_norms[1](params, k)
-        return self.rope.rotate(q, positions), self.rope.rotate(k, positions), v
-
-    def shapes(self) -> Shapes:
-        parts = *(self.head_norms or ()), self.query, self.key, self.value, self.output
-        return {name: shape for part in parts for name, shape in part.shapes().items()}
+        sizes = self.head_size, self.head_size
+        return Cache.empty(blocks, rows, positions, dtype, heads=self.kv_heads, sizes=sizes)
 
     def readers(self) -> tuple[tuple[Dense, ...], ...]:
         return (self.query, self.key, self.value), (self.output,)
+
+    def vectors(self) -> Shapes:
+        norms = {name: s for norm in self.head_norms or () for name, s in norm.shapes().items()}
+        return norms if self.sinks is None else norms | {self.sinks: (self.heads,)}
 
     def splits(self, devices: int) -> bool:
         """Key-value heads are either split or replicated."""
         shared = self.kv_heads % devices == 0 or devices % self.kv_heads == 0
         return self.heads % devices == 0 and shared
 
-    def waiting_width(self, streams: int) -> int:
+    def waiting_width(self) -> int:
         hidden = self.query.inputs
-        return streams * (hidden + max(hidden, self.output.inputs))
+        return hidden + max(hidden, self.output.inputs)
 
     def forward_bytes(self, length: int, itemsize: int, platform: str) -> int:
         """The float32 scores or, where none are written, the queries, keys, values and result."""
-        if flash.suits(platform, itemsize, self.head_size):
-            return 4 * (2 * self.query.outputs + self.cache_width())
+        is_plain = self.softmax.cap is None and self.sinks is None
+        if is_plain and flash.suits(platform, itemsize, self.head_size):
+            return 8 * (self.output.inputs + self.key.outputs)
         return 4 * self.heads * length
 
     def flops(self, length: int) -> int:
-        """Those of the scores and their weighted sum, for the average token."""
-        return 4 * self.query.outputs * min((length + 1) // 2, self.window or length)
+        """Those of the scores and their weighted sum."""
+        return 4 * self.output.inputs * min((length + 1) // 2, self.softmax.window or length)
 
-    def cache_width(self) -> int:
-        return self.key.outputs + self.value.outputs
-
-
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None) -> jax.Array:
-    """Maps three [batch, positions, heads, head size] to [batch, positions, heads * head size]."""
-    length, k, v = q.shape[1], k.swapaxes(1, 2), v.swapaxes(1, 2)
-    runs, positions = min(max(length // _RUN, 1), _MOST_RUNS), jnp.arange(length)
-    edges = itertools.pairwise(length * i // runs for i in range(runs + 1))
-    parts = [_run(q[:, a:b], k[:, :, :b], v[:, :, :b], positions[a:b], window) for a, b in edges]
-    return jnp.concat(parts, axis=1)
+    def cache_bytes(self, length: int) -> int:
+        return 4 * length * self.key.outputs
 
 
-def _run(
-    q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array, window: int | None
+def mix(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    softmax: Softmax,
+    run: Pass,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """Keys and values have their heads before their positions. Neighbouring heads share them."""
-    (batch, length, _, size), (_, kv_heads, keys, _) = q.shape, k.shape
-    rows = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, size)
-    einsum = functools.partial(
-        jnp.einsum, precision=precision(q), preferred_element_type=jnp.float32
-    )
-    scores = einsum("bhqd,bhkd->bhqk", rows, k)
-    distance = jnp.tile(positions, rows.shape[2] // length)[:, None] - jnp.arange(keys)
-    visible = (distance >= 0) & (distance < (window or keys))
-    scores = scores * size**-0.5 + jnp.where(visible, 0, -jnp.inf)
-    # Softmax, with the division left until there are fewer numbers to divide.
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    mixed = einsum("bhqk,bhkd->bhqd", weights.astype(q.dtype), v)
-    mixed /= weights.sum(-1, keepdims=True)
-    return (
-        mixed.astype(q.dtype)
-        .reshape(batch, -1, length, size)
-        .swapaxes(1, 2)
-        .reshape(batch, length, -1)
-    )
+    """`softmax.attend`, through the cache or a fused kernel if the pass has one."""
+    if run.at is not None:
+        run.cache = run.cache.write(k, v, run.at)
+        return run.cache.attend(q, run.at, softmax, sinks).reshape(*q.shape[:2], -1)
+    is_plain = softmax.cap is None and sinks is None and k.shape == v.shape
+    if run.kernels and is_plain and flash.can_run(q, k, softmax):
+        return flash.attend(q, k, v, softmax).reshape(*q.shape[:2], -1)
+    return attend(q, k, v, softmax, sinks)

@@ -1,110 +1,98 @@
 """One block of a decoder: its maths, and all that the rest of jaxcomp asks about its shape."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcomp.llm.models.attention import Attention
-from jaxcomp.llm.models.cache import Cache, Cursor
-from jaxcomp.llm.models.dense import (
-    Dense,
-    Flat,
-    Leaf,
-    Multiply,
-    Params,
-    Shapes,
-    product,
-    unpadded,
-    weight_first,
-)
-from jaxcomp.llm.models.mlp import GatedMLP
+from jaxcomp.llm.models.cache import Cursor
+from jaxcomp.llm.models.dense import Dense, Flat, Leaf, Params, Shapes
+from jaxcomp.llm.models.experts import Experts
 from jaxcomp.llm.models.norms import Norm
+from jaxcomp.llm.models.parts import Branch, FeedForward, Mixer, Pass
 from jaxcomp.llm.models.smoothing import Site
 from jaxcomp.numerics.formats import Format
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """Attention and then an MLP, each added to the residual stream.
+    """Attention and then an MLP, each multiplied by `residual` and added to the residual stream.
 
     It holds no arrays. Equal blocks compare equal, so under jit one compilation serves them all.
     Tensors and layers are named as they are within a block, such as "self_attn.q_proj".
     """
 
     attention_norm: Norm
-    attention: Attention
+    attention: Mixer
     mlp_norm: Norm
-    mlp: GatedMLP
+    mlp: FeedForward
+    residual: float = 1
 
     def __call__(
         self, params: Params, x: jax.Array, mask: jax.Array | None = None, *, kernels: bool = True
     ) -> jax.Array:
-        """Runs on [batch, positions, hidden], in the dtype of `x`.
+        """Runs on [batch, positions, width], in the dtype of `x`. See `Pass` for the rest."""
+        return self.forward(params, x, Pass(mask, kernels))
 
-        Args:
-          params: the block's float tensors, nested.
-          x: the residual stream.
-          mask: [batch, positions]. Where it is false, every dense layer reads zeros, so padding
-            adds nothing to its statistics.
-          kernels: whether attention may be a fused kernel, into which pruning cannot see.
-        """
-        h = unpadded(self.attention_norm(params, x), mask)
-        x += self.attention_norm.after(params, self.attention(params, h, mask, kernels=kernels))
-        return self._with_mlp(params, x, mask, product)
+    def cached(self, params: Params, x: jax.Array, cache: Any, at: Cursor) -> tuple[jax.Array, Any]:
+        """Runs on [batch, new positions, width], and adds them to a cache of the earlier ones."""
+        run = Pass(cache=cache, at=at)
+        return self.forward(params, x, run), run.cache
 
-    def cached(
-        self, params: Params, x: jax.Array, cache: Cache, at: Cursor
-    ) -> tuple[jax.Array, Cache]:
-        """Runs on [batch, new positions, hidden], and adds them to a cache of the earlier ones."""
-        y, cache = self.attention.cached(params, self.attention_norm(params, x), cache, at)
-        x += self.attention_norm.after(params, y)
-        return self._with_mlp(params, x, None, weight_first), cache
+    def forward(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
+        for norm, branch in self.branches():
+            y = norm.after(params, branch(params, run.unpadded(norm(params, x)), run))
+            x += y if self.residual == 1 else y * self.residual
+        return x
 
-    def empty_cache(self, blocks: int, rows: int, positions: int, dtype: np.dtype) -> Cache:
-        """A cache for a stack of such blocks, and `rows` sequences of this many positions."""
-        return self.attention.empty_cache(blocks, rows, positions, dtype)
+    def branches(self) -> tuple[tuple[Norm, Branch], ...]:
+        return (self.attention_norm, self.attention), (self.mlp_norm, self.mlp)
 
-    def _with_mlp(
-        self, params: Params, x: jax.Array, mask: jax.Array | None, multiply: Multiply
-    ) -> jax.Array:
-        h = unpadded(self.mlp_norm(params, x), mask)
-        return x + self.mlp_norm.after(params, self.mlp(params, h, mask, multiply))
+    @property
+    def experts(self) -> Experts | None:
+        return self.mlp if isinstance(self.mlp, Experts) else None
 
     def shapes(self) -> Shapes:
         """The shapes of all its tensors, when they are float."""
-        norms = self.attention_norm.shapes() | self.mlp_norm.shapes()
-        return norms | self.attention.shapes() | self.mlp.shapes()
+        found: Shapes = {}
+        for norm, branch in self.branches():
+            found |= norm.shapes() | branch.vectors()
+        for layer in (*self.layers().values(), *self.floats()):
+            found |= layer.shapes()
+        return found
 
-    def layers(self) -> dict[str, tuple[int, int]]:
-        """The [outputs, inputs] of each dense layer, in the order in which they run."""
-        return {
-            each.name: (each.outputs, each.inputs) for group in self._groups() for each in group
-        }
+    def layers(self) -> dict[str, Dense]:
+        """The layers that can be quantized, in the order in which they run."""
+        return {each.name: each for group in self._groups() for each in group}
+
+    def floats(self) -> tuple[Dense, ...]:
+        """Those that always stay float, such as a router."""
+        return tuple(each for _, branch in self.branches() for each in branch.floats())
 
     def readers(self) -> tuple[tuple[str, ...], ...]:
-        """The dense layers in that order, grouped by the tensor that they read."""
+        """The former in that order, grouped by the tensor that they read."""
         return tuple(tuple(each.name for each in group) for group in self._groups())
 
     def fused(self) -> tuple[tuple[str, ...], ...]:
-        """The groups of layers that a server runs as one."""
-        return tuple(group for group in self.readers() if len(group) > 1)
+        """The groups of layers that a server runs as one. All those of the experts are one."""
+        stacks = tuple(name for name, layer in self.layers().items() if layer.experts)
+        dense = (group for group in self.readers() if group[0] not in stacks)
+        return tuple(group for group in (*dense, stacks) if len(group) > 1)
 
     def _groups(self) -> tuple[tuple[Dense, ...], ...]:
-        return self.attention.readers() + self.mlp.readers()
+        return tuple(group for _, branch in self.branches() for group in branch.readers())
 
     def splits(self, devices: int) -> bool:
         """Whether tensor parallelism can share it evenly among this many devices."""
-        return self.attention.splits(devices) and self.mlp.splits(devices)
+        return all(branch.splits(devices) for _, branch in self.branches())
 
     def row_parallel(self) -> tuple[str, ...]:
-        """The layers that tensor parallelism splits by their inputs: the last of each branch."""
-        return tuple(
-            each.name for part in (self.attention, self.mlp) for each in part.readers()[-1]
-        )
+        """The layers that tensor parallelism splits by their inputs."""
+        return tuple(each.name for _, branch in self.branches() for each in branch.row_parallel())
 
     def smoothable(self, format: Format, dtype: np.dtype) -> set[str]:
-        """The layers whose smoothing `fold` can store exactly, in a model of this stored dtype."""
+        """The layers whose smoothing `fold` can store, in a model of this stored dtype."""
         return {each.name for site in self._sites(format, dtype) for each in site.readers}
 
     def fold(self, flat: Flat, format: Format, dtype: np.dtype) -> dict[str, Leaf]:
@@ -114,11 +102,7 @@ class Block:
         return dict(flat)
 
     def _sites(self, format: Format, dtype: np.dtype) -> list[Site]:
-        sites = (
-            Site(self.attention_norm, self.attention.readers()[0]),
-            Site(self.mlp_norm, self.mlp.readers()[0]),
-            *self.mlp.sites(),
-        )
+        sites = (site for norm, branch in self.branches() for site in branch.sites(norm))
         return [site for site in sites if site.source.takes_factors(format, dtype)]
 
     def waiting_width(self, streams: int) -> int:
@@ -126,18 +110,15 @@ class Block:
 
         `streams` is 2 if the float model runs beside the quantized one, and otherwise 1.
         """
-        return max(self.attention.waiting_width(streams), self.mlp.waiting_width(streams))
+        return streams * max(branch.waiting_width() for _, branch in self.branches())
 
-    def forward_bytes(self, length: int, itemsize: int, platform: str) -> int:
+    def forward_bytes(self, length: int, itemsize: int, platform: str, devices: int = 1) -> int:
         """The working memory of a forward pass, for each token of sequences of this length."""
         attention = self.attention.forward_bytes(length, itemsize, platform)
-        return max(attention, self.mlp.forward_bytes())
+        return max(attention, self.mlp.forward_bytes(devices))
 
     def flops(self, length: int) -> int:
         """The operations of a forward pass, for each token of sequences of this length."""
-        weights = sum(outputs * inputs for outputs, inputs in self.layers().values())
+        layers = *self.layers().values(), *self.floats()
+        weights = sum(each.active * each.outputs * each.inputs for each in layers)
         return 2 * weights + self.attention.flops(length)
-
-    def cache_width(self) -> int:
-        """The numbers that generation keeps for each token."""
-        return self.attention.cache_width()

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.llm.models.bits import as_bits, from_bits
-from jaxcomp.llm.models.dense import precision
+from jaxcomp.llm.models.softmax import Softmax, by_query
+from jaxcomp.numerics.bits import as_bits, from_bits
+from jaxcomp.numerics.products import precision
 
 # A step reads only the pages that have been written, so its cost follows the text's length.
 _LEAST_PAGE, _MOST_PAGES = 64, 8
@@ -50,13 +51,21 @@ class Cache:
 
     @classmethod
     def empty(
-        cls, *, blocks: int, rows: int, heads: int, size: int, positions: int, dtype: np.dtype
+        cls,
+        blocks: int,
+        rows: int,
+        positions: int,
+        dtype: np.dtype,
+        *,
+        heads: int,
+        sizes: tuple[int, int],
     ) -> Self:
+        """`sizes` are those of a key and of a value."""
         pages = min(-(-positions // _LEAST_PAGE), _MOST_PAGES)
         lead, page = (blocks, pages, rows, heads), -(-positions // pages)
         bits = as_bits(jnp.zeros((), dtype)).dtype
-        keys, values = jnp.zeros((*lead, size, page), bits), jnp.zeros((*lead, page, size), bits)
-        return cls(keys, values, np.dtype(dtype))
+        keys = jnp.zeros((*lead, sizes[0], page), bits)
+        return cls(keys, jnp.zeros((*lead, page, sizes[1]), bits), np.dtype(dtype))
 
     def write(self, k: jax.Array, v: jax.Array, at: Cursor) -> Self:
         """Stores its rows of [batch, new positions, heads, head size] keys and values."""
@@ -70,14 +79,16 @@ class Cache:
         values = self.values.at[at.block, pages, :, :, slots].set(v, unique_indices=True)
         return dataclasses.replace(self, keys=keys, values=values)
 
-    def attend(self, q: jax.Array, at: Cursor, window: int | None) -> jax.Array:
-        """Attends with [batch, new positions, query heads, head size], and returns that shape.
+    def attend(
+        self, q: jax.Array, at: Cursor, softmax: Softmax, sinks: jax.Array | None
+    ) -> jax.Array:
+        """Attends with [batch, new positions, query heads, head size], and returns a value for each.
 
         The softmax goes a page at a time, against the greatest score so far (arXiv 1805.02867).
         Rows that the cache lacks get zeros. The others get the very numbers that a cache of the
         whole batch would give them, because each page is first padded to the whole batch.
         """
-        (batch, length, _, size), (_, _, rows, heads, _, page) = q.shape, self.keys.shape
+        (batch, length, _, size), (_, _, _, heads, _, page) = q.shape, self.keys.shape
         queries = q.swapaxes(1, 2).reshape(batch, heads, -1, size)
         positions = at.position + jnp.arange(queries.shape[2]) % length
         einsum = functools.partial(
@@ -86,25 +97,31 @@ class Cache:
 
         def read(stored: jax.Array, index: jax.Array) -> jax.Array:
             part = from_bits(stored[at.block, index], self.dtype).astype(q.dtype)
-            if rows == batch:
-                return part
-            zeros = jnp.zeros((batch, *part.shape[1:]), q.dtype)
-            return jax.lax.dynamic_update_slice_in_dim(zeros, part, at.row, 0)
+            return as_whole_batch(part, at, batch)
 
         def add(index: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             old_peak, total, mixed = sums
             distance = positions[:, None] - index * page - jnp.arange(page)
-            visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
             scores = einsum("bhqd,bhdk->bhqk", queries, read(self.keys, index))
-            scores = jnp.where(visible, scores * size**-0.5, _HIDDEN)
+            scores = jnp.where(softmax.sees(distance), softmax.scores(scores), _HIDDEN)
             peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
             weights, kept = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
             new = einsum("bhqk,bhkd->bhqd", weights.astype(q.dtype), read(self.values, index))
             return peak, kept * total + weights.sum(-1, keepdims=True), kept * mixed + new
 
-        zeros = jnp.zeros(queries.shape, jnp.float32)
+        window, zeros = softmax.window, jnp.zeros((*queries.shape[:3], 1), jnp.float32)
         oldest = 0 if window is None else jnp.maximum(at.position - window + 1, 0)
         end = (at.position + length - 1) // page + 1
-        start = zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros
+        peak = zeros + (_HIDDEN if sinks is None else by_query(sinks, heads, length))
+        start = peak, zeros + (sinks is not None), zeros.repeat(self.values.shape[-1], -1)
         _, total, mixed = jax.lax.fori_loop(oldest // page, end, add, start)
-        return (mixed / total).astype(q.dtype).reshape(batch, -1, length, size).swapaxes(1, 2)
+        mixed = (mixed / total).astype(q.dtype)
+        return mixed.reshape(batch, -1, length, mixed.shape[-1]).swapaxes(1, 2)
+
+
+def as_whole_batch(rows: jax.Array, at: Cursor, batch: int) -> jax.Array:
+    """Puts a cache's [rows, ...] in their place among zeros."""
+    if len(rows) == batch:
+        return rows
+    zeros = jnp.zeros((batch, *rows.shape[1:]), rows.dtype)
+    return jax.lax.dynamic_update_slice_in_dim(zeros, rows, at.row, 0)

@@ -7,7 +7,9 @@ from typing import Any
 
 Json = Mapping[str, Any]
 
+FULL, SLIDING = "full_attention", "sliding_attention"
 _MOST_LAYERS = 10_000
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 
 
 def number(raw: Json, key: str, default: float | None = None) -> float:
@@ -20,9 +22,39 @@ def number(raw: Json, key: str, default: float | None = None) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """A config.json, in `raw`, with its architecture's defaults filled in."""
+    """A config.json, in `raw`, with its architecture's defaults filled in.
+
+    `known` is the keys of those defaults.
+    """
 
     raw: Json
+    known: frozenset[str] = frozenset()
+
+    def replace(self, **changes: object) -> "Config":
+        return Config({**self.raw, **changes}, self.known)
+
+    def number(self, key: str) -> float:
+        """Reads a positive number."""
+        return number(self.raw, key)
+
+    def optional(self, key: str) -> float | None:
+        """The same, or None if it is absent or null."""
+        return None if self.raw.get(key) is None else self.number(key)
+
+    def whole(self, key: str) -> int:
+        """Reads a whole number that may be 0, which null also stands for."""
+        return self.count(key) if self.raw.get(key) else 0
+
+    def experts(self, usual: str) -> int:
+        """Reads the number of experts. Another of the family's keys for it comes before `usual`."""
+        others = (key for key in _EXPERT_COUNTS if key != usual and key in self.known)
+        return self.count(next(filter(self.raw.get, others), usual))
+
+    def of_layer(self, key: str, index: int) -> Any:
+        """Reads one block's entry in a list."""
+        if not isinstance(entries := self.raw.get(key), list) or len(entries) < self.depth:
+            raise ValueError(f"config.json must give {key} as a list with an entry for each layer.")
+        return entries[index]
 
     def count(self, key: str, default: int | None = None) -> int:
         """Reads a positive whole number."""
@@ -45,13 +77,19 @@ class Config:
             )
         return depth
 
-    def window(self, index: int, first: int = 0) -> int | None:
-        """How many positions a token sees in block `index`, or None for all.
+    def layer_type(self, index: int, period: int) -> str:
+        """That of a block. Without `layer_types`, the last of every `period` has full attention."""
+        if self.flag("layer_types"):
+            return self.of_layer("layer_types", index)
+        return SLIDING if (index + 1) % period else FULL
 
-        `layer_types` says which blocks slide. Without it, those from `first` on do.
-        """
-        kinds = self.raw.get("layer_types")
-        slides = kinds[index] == "sliding_attention" if kinds else index >= first
-        if not slides or self.raw.get("sliding_window") is None:
-            return None
-        return self.count("sliding_window")
+    def window_of(self, kind: str) -> int | None:
+        """How many positions a token sees in a block of this type, or None for all."""
+        slides = kind == SLIDING and self.raw.get("sliding_window") is not None
+        return self.count("sliding_window") if slides else None
+
+    def window(self, index: int, first: int = 0) -> int | None:
+        """The same for a block. Without `layer_types`, those from `first` on slide."""
+        if self.flag("layer_types"):
+            return self.window_of(self.of_layer("layer_types", index))
+        return self.window_of(SLIDING if index >= first else FULL)

@@ -1,7 +1,7 @@
 """cuDNN's flash attention, which never writes its scores to memory, and when it can be used.
 
 Elsewhere `jax.nn.dot_product_attention` is not fused and computes every masked score, so
-`attention.attend`, which skips many, does less work.
+`softmax.attend`, which skips many, does less work.
 """
 
 import functools
@@ -9,6 +9,7 @@ from typing import Literal
 
 import jax
 
+from jaxcomp.llm.models.softmax import Softmax
 from jaxcomp.llm.progress import LOG
 
 _IMPLEMENTATION: Literal["cudnn", "xla"] = "cudnn"
@@ -21,27 +22,34 @@ def suits(platform: str, itemsize: int, head_size: int) -> bool:
     return alone and itemsize == 2 and head_size % 8 == 0 and head_size <= _LARGEST_HEAD
 
 
-def can_run(q: jax.Array, k: jax.Array, window: int | None) -> bool:
+def can_run(q: jax.Array, k: jax.Array, softmax: Softmax) -> bool:
     """Whether `attend` suits these queries and keys, and compiles for this GPU."""
     if not suits(jax.default_backend(), q.dtype.itemsize, q.shape[-1]):
         return False
-    return _compiles(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, k)), window)
+    return _compiles(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, k)), softmax)
 
 
 @functools.cache
-def _compiles(q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, window: int | None) -> bool:
+def _compiles(q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, softmax: Softmax) -> bool:
     """Only cuDNN knows what its version supports on each compute capability."""
     try:
-        jax.jit(functools.partial(attend, window=window)).lower(q, k, k).compile()
+        jax.jit(functools.partial(attend, softmax=softmax)).lower(q, k, k).compile()
     except (RuntimeError, ValueError) as error:
         LOG.info("Attention runs without cuDNN, and so more slowly: %s", error)
         return False
     return True
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None) -> jax.Array:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, softmax: Softmax) -> jax.Array:
     """Causal attention. All are [batch, positions, heads, head size], as the result is."""
+    window = softmax.window
     sides = None if window is None or window >= q.shape[1] else (window - 1, 0)
     return jax.nn.dot_product_attention(
-        q, k, v, is_causal=True, local_window_size=sides, implementation=_IMPLEMENTATION
+        q,
+        k,
+        v,
+        scale=softmax.scale,
+        is_causal=True,
+        local_window_size=sides,
+        implementation=_IMPLEMENTATION,
     )

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxcomp.graph.compressed import Compressed
 from jaxcomp.llm.models import decoder, stacks
-from jaxcomp.llm.models.cache import Cache, Cursor
+from jaxcomp.llm.models.cache import Cursor
 from jaxcomp.llm.models.dense import Params, weight_first
 from jaxcomp.llm.models.dtypes import working_dtype
 from jaxcomp.llm.models.spec import Spec
@@ -19,7 +20,7 @@ from jaxcomp.llm.models.stacks import Stack
 # The tokens that one call makes. Between calls, the caller can stop or show progress.
 _STRIDE = 16
 
-Caches = list[Cache]
+Caches = list[Any]
 
 
 class Sampler:
@@ -35,7 +36,7 @@ class Sampler:
         self.dtype = working_dtype(params["embed_tokens"]["weight"].dtype)
         ends = {name: part for name, part in params.items() if name != "layers"}
         self._spec, self._ends = spec, jax.tree.map(lambda x: x.astype(self.dtype), ends)
-        self._stacks = list(stacks.stack(spec.blocks, params["layers"]))
+        self._stacks, self._bounds = stacks.stack(spec.blocks, params["layers"])
 
     def continuation(
         self,
@@ -63,10 +64,12 @@ class Sampler:
         dtype = self.dtype if cache_dtype is None else cache_dtype
         length = prompts.shape[1]
         caches = [
-            each.layout.block.empty_cache(each.depth, len(rows), length + steps, dtype)
+            each.layout.block.attention.empty_cache(each.depth, len(rows), length + steps, dtype)
             for each in self._stacks
         ]
-        advance = functools.partial(_advance, self._spec, temperature, self._ends, self._stacks)
+        advance = functools.partial(
+            _advance, self._spec, temperature, self._ends, (self._stacks, self._bounds)
+        )
         tokens, position, made = np.asarray(prompts, np.int32), 0, 0
         while made < steps:
             count = min(_STRIDE if tokens.shape[1] == 1 else 1, steps - made)
@@ -89,7 +92,7 @@ def _advance(
     spec: Spec,
     temperature: float,
     ends: Params,
-    layers: list[Stack],
+    layers: tuple[list[Stack], jax.Array],
     caches: Caches,
     tokens: jax.Array,
     key: jax.Array,
@@ -103,12 +106,9 @@ def _advance(
     """
 
     def step(caches: Caches, tokens: jax.Array, start: jax.Array) -> tuple[Caches, jax.Array]:
-        x, written = decoder.embed(ends, tokens), []
-        for stack, cache in zip(layers, caches, strict=True):
-            x, cache = _through(stack, x, cache, row, start)
-            written.append(cache)
+        x, caches = _through(*layers, decoder.embed(spec, ends, tokens), caches, row, start)
         logits = decoder.logits(spec, ends, x[:, -1], weight_first)
-        return written, _pick(logits, temperature, jax.random.fold_in(key, start + tokens.shape[1]))
+        return caches, _pick(logits, temperature, jax.random.fold_in(key, start + tokens.shape[1]))
 
     if tokens.shape[1] > 1:
         caches, picked = step(caches, tokens, position)
@@ -124,15 +124,27 @@ def _advance(
 
 
 def _through(
-    stack: Stack, x: jax.Array, cache: Cache, row: jax.Array, position: jax.Array
-) -> tuple[jax.Array, Cache]:
-    """Runs a stack of blocks on [batch, new positions, hidden]."""
+    layers: list[Stack],
+    bounds: jax.Array,
+    x: jax.Array,
+    caches: Caches,
+    row: jax.Array,
+    position: jax.Array,
+) -> tuple[jax.Array, Caches]:
+    """Runs all blocks on [batch, new positions, width]. See `stacks.stack` for the bounds."""
 
-    def one(index: jax.Array, state: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
+    def block(stack: Stack, index: jax.Array, state: tuple[jax.Array, Any]) -> Any:
         at = Cursor(block=index, row=row, position=position)
         return Compressed(stack.layout.block.cached)(stack.params(index), *state, at)
 
-    return jax.lax.fori_loop(0, stack.depth, one, (x, cache))
+    def one_round(turn: jax.Array, state: tuple[jax.Array, Caches]) -> tuple[jax.Array, Caches]:
+        x, caches = state[0], [*state[1]]
+        for i, stack in enumerate(layers):
+            span, step = (bounds[turn, i], bounds[turn + 1, i]), functools.partial(block, stack)
+            x, caches[i] = jax.lax.fori_loop(*span, step, (x, caches[i]))
+        return x, caches
+
+    return jax.lax.fori_loop(0, len(bounds) - 1, one_round, (x, caches))
 
 
 def _pick(logits: jax.Array, temperature: float, key: jax.Array) -> jax.Array:

@@ -6,14 +6,17 @@ from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.config import Config
 from jaxcomp.llm.models.mlp import GatedMLP
 from jaxcomp.llm.models.norms import RMSNorm
+from jaxcomp.llm.models.parts import FeedForward, Mixer
 
 
-def pre_norm_block(config: Config, attention: Attention, mlp: GatedMLP) -> Block:
+def pre_norm_block(
+    config: Config, attention: Mixer, mlp: FeedForward, norm: type[RMSNorm] = RMSNorm
+) -> Block:
     """A block with Llama's norms."""
     return Block(
-        attention_norm=RMSNorm.read(config, "input_layernorm"),
+        attention_norm=norm.read(config, "input_layernorm"),
         attention=attention,
-        mlp_norm=RMSNorm.read(config, "post_attention_layernorm"),
+        mlp_norm=norm.read(config, "post_attention_layernorm"),
         mlp=mlp,
     )
 

@@ -8,8 +8,9 @@ from typing import Self
 import jax
 
 from jaxcomp.llm.models.config import Config
-from jaxcomp.llm.models.dense import Dense, Multiply, Params, Shapes, unpadded
-from jaxcomp.llm.models.smoothing import Site
+from jaxcomp.llm.models.dense import Dense, Params
+from jaxcomp.llm.models.parts import FeedForward, Pass
+from jaxcomp.llm.models.smoothing import Site, Source
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     **dict.fromkeys(["silu", "swish"], jax.nn.silu),
@@ -29,8 +30,18 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+def activation_of(config: Config, key: str = "hidden_act") -> str:
+    """Reads a key of `ACTIVATIONS`."""
+    usual = "silu" if key == "hidden_act" else "gelu_pytorch_tanh"
+    if (activation := str(config.raw.get(key) or usual)) not in ACTIVATIONS:
+        raise ValueError(
+            f"config.json sets {key} to {activation!r}, which is none of {', '.join(ACTIVATIONS)}."
+        )
+    return activation
+
+
 @dataclasses.dataclass(frozen=True)
-class GatedMLP:
+class GatedMLP(FeedForward):
     """`down(activation(gate(x)) * up(x))`, where `activation` is a key of `ACTIVATIONS`."""
 
     gate: Dense
@@ -39,46 +50,52 @@ class GatedMLP:
     activation: str
 
     @classmethod
-    def read(cls, config: Config, *, bias: bool = False) -> Self:
-        if (activation := str(config.raw.get("hidden_act") or "silu")) not in ACTIVATIONS:
-            raise ValueError(
-                f"config.json sets hidden_act to {activation!r}, which is none of "
-                f"{', '.join(ACTIVATIONS)}."
-            )
-        hidden, width = config.hidden, config.count("intermediate_size")
+    def read(
+        cls,
+        config: Config,
+        name: str = "mlp",
+        width: int | None = None,
+        *,
+        bias: bool = False,
+        key: str = "hidden_act",
+        layers: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> Self:
+        """`key` is the config's for the activation, and `layers` are the names under `name`."""
+        hidden, width = config.hidden, width or config.count("intermediate_size")
+        gate, up, down = (f"{name}.{layer}" for layer in layers)
         return cls(
-            gate=Dense("mlp.gate_proj", width, hidden, bias),
-            up=Dense("mlp.up_proj", width, hidden, bias),
-            down=Dense("mlp.down_proj", hidden, width, bias),
-            activation=activation,
+            gate=Dense(gate, width, hidden, bias),
+            up=Dense(up, width, hidden, bias),
+            down=Dense(down, hidden, width, bias),
+            activation=activation_of(config, key),
         )
 
-    def __call__(
-        self, params: Params, x: jax.Array, mask: jax.Array | None, multiply: Multiply
-    ) -> jax.Array:
-        gate = ACTIVATIONS[self.activation](self.gate(params, x, multiply))
-        gated = gate * self.up(params, x, multiply)
-        return self.down(params, unpadded(gated, mask), multiply)
+    def __call__(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
+        return self.down(params, run.unpadded(self.hidden(params, x, run)), run.multiply)
+
+    def hidden(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
+        """The input of the last layer."""
+        return self.gated(self.gate(params, x, run.multiply), self.up(params, x, run.multiply))
+
+    def gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.activation](gate) * up
 
     @property
     def width(self) -> int:
         return self.down.inputs
 
-    def shapes(self) -> Shapes:
-        return self.gate.shapes() | self.up.shapes() | self.down.shapes()
-
     def readers(self) -> tuple[tuple[Dense, ...], ...]:
         return (self.gate, self.up), (self.down,)
 
-    def sites(self) -> tuple[Site, ...]:
-        return (Site(self.up, (self.down,)),)
+    def sites(self, norm: Source) -> tuple[Site, ...]:
+        return Site(norm, (self.gate, self.up)), Site(self.up, (self.down,))
 
     def splits(self, devices: int) -> bool:
         return self.width % devices == 0
 
-    def waiting_width(self, streams: int) -> int:
-        return streams * (self.width + self.down.outputs)
+    def waiting_width(self) -> int:
+        return self.width + self.down.outputs
 
-    def forward_bytes(self) -> int:
+    def forward_bytes(self, devices: int) -> int:
         """Four float32 rows: both products, the activation, and the gated result."""
         return 16 * self.width

@@ -17,6 +17,10 @@ class Source(Protocol):
     def takes_factors(self, format: Format, dtype: np.dtype) -> bool:
         """Whether that is exact in a model of this format and stored dtype."""
 
+    def unit(self, factors: jax.Array) -> float:
+        """The power of two that the factors should be measured in. The readers make up for it."""
+        return 1
+
     def divided(self, flat: Flat, factors: jax.Array) -> Flat:
         """Returns the tensors that change, by name, for [features] factors."""
 
@@ -29,16 +33,26 @@ class Site(NamedTuple):
 
     def fold(self, flat: Flat) -> Flat:
         """Moves the readers' smoothing into the source. A float reader makes up for it."""
-        changed: dict[str, Leaf] = {}
-        factors, floats = None, []
-        for name in (f"{reader.name}.weight" for reader in self.readers):
-            if not isinstance(leaf := flat[name], QuantizedArray):
-                floats.append(name)
-            elif (rounding := leaf.input_rounding) is not None and rounding.smoothing is not None:
-                factors = rounding.smoothing
-                plain = dataclasses.replace(rounding, smoothing=None)
-                changed[name] = leaf.with_input_rounding(plain)
-        if factors is None:
+        leaves = {name: flat[name] for name in (f"{each.name}.weight" for each in self.readers)}
+        packed = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, QuantizedArray)}
+        roundings = (leaf.input_rounding for leaf in packed.values())
+        if (factors := next((each.smoothing for each in roundings if each), None)) is None:
             return flat
-        changed |= {name: times(flat[name], factors) for name in floats}
-        return {**flat, **changed, **self.source.divided(flat, factors)}
+        unit = self.source.unit(factors)
+        changed = {
+            name: _unsmoothed(packed[name], unit) if name in packed else times(leaf, factors / unit)
+            for name, leaf in leaves.items()
+        }
+        return {**flat, **changed, **self.source.divided(flat, factors / unit)}
+
+
+def _unsmoothed(weight: QuantizedArray, unit: float) -> Leaf:
+    """Returns a weight for inputs that come smoothed, and multiplied by `unit`."""
+    if (rounding := weight.input_rounding) is None:
+        return weight
+    rounding = dataclasses.replace(rounding, smoothing=None)
+    if unit == 1:
+        return weight.with_input_rounding(rounding)
+    if (step := rounding.scale) is not None:
+        rounding = dataclasses.replace(rounding, scale=(step * unit).astype(step.dtype))
+    return times(weight.with_input_rounding(rounding), 1 / unit)

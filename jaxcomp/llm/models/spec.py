@@ -2,18 +2,16 @@
 
 import dataclasses
 
-from jaxcomp.llm.models import llama, mistral, qwen
-from jaxcomp.llm.models.architecture import Architecture, Names
+from jaxcomp.llm.models import families
+from jaxcomp.llm.models.architecture import Names, TokenizerClass, Twin
 from jaxcomp.llm.models.block import Block
-from jaxcomp.llm.models.config import Config, Json
-from jaxcomp.llm.models.dense import Shapes
+from jaxcomp.llm.models.config import Json
+from jaxcomp.llm.models.dense import Dense, Shapes
+from jaxcomp.llm.models.ends import Embedding, Logits
+from jaxcomp.llm.models.multimodal import MULTIMODAL
 from jaxcomp.llm.models.norms import Norm
 from jaxcomp.spelling import option
 
-ARCHITECTURES = {
-    each.model_type: each for each in (llama.LLAMA, mistral.MISTRAL, qwen.QWEN2, qwen.QWEN3)
-}
-_ONLY = {"rope_interleaved": False, "is_causal": True}
 # These have a head that predicts no tokens.
 _OTHER_TASKS = "Classification", "QuestionAnswering", "RewardModel"
 
@@ -26,17 +24,34 @@ class Spec:
       tied: whether the head is the embedding.
       context: the longest sequence that the model was made for, if its config says.
       bare: whether it was saved as a base model, which needs no head.
+      start: the part before the first block.
       norm: the one before the head.
+      twin: see `Architecture`.
     """
 
-    vocabulary: int
-    hidden: int
     tied: bool
     context: int | None
     bare: bool
+    start: Embedding
     blocks: tuple[Block, ...]
     norm: Norm
+    logits: Logits
     names: Names
+    tokenizer: TokenizerClass
+    twin: Twin | None = dataclasses.field(compare=False)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.start.vocabulary
+
+    @property
+    def hidden(self) -> int:
+        return self.start.hidden
+
+    @property
+    def width(self) -> int:
+        """That of the activations between blocks."""
+        return self.start.width
 
     @property
     def depth(self) -> int:
@@ -56,24 +71,38 @@ class Spec:
         """What a checkpoint puts before the names within a block, such as "model.layers.0."."""
         return f"{self.names.blocks}.{number}."
 
-    def layers(self) -> dict[str, tuple[int, int]]:
-        """The [outputs, inputs] of every block's dense layers, by their names in a checkpoint."""
+    def layers(self) -> dict[str, Dense]:
+        """Every block's layers that can be quantized, by their names in a checkpoint."""
         return {
-            self.prefix(number) + name: shape
+            self.prefix(number) + name: layer
             for number, block in enumerate(self.blocks)
-            for name, shape in block.layers().items()
+            for name, layer in block.layers().items()
         }
 
+    def floats(self) -> list[str]:
+        """The names of the dense layers that always stay float, but for the head."""
+        inner = (
+            self.prefix(n) + x.name for n, block in enumerate(self.blocks) for x in block.floats()
+        )
+        return [*(self.names.root + layer.name for layer in self.start.floats()), *inner]
+
     def outer_shapes(self) -> Shapes:
-        """The tensors of the embedding, the last norm and the head, as a checkpoint names them."""
-        table, norm = (self.vocabulary, self.hidden), self.norm.shapes().items()
-        stored = {self.names.norm + name.removeprefix("norm"): shape for name, shape in norm}
-        return {self.embedding: table, **stored, self.head: table}
+        """The tensors outside the blocks, as a checkpoint names them."""
+        head: Shapes = {"lm_head.weight": (self.vocabulary, self.hidden)}
+        shapes = self.start.shapes() | self.norm.shapes() | head
+        return {self.stored_name(name): shape for name, shape in shapes.items()}
+
+    def stored_name(self, parameter: str) -> str:
+        """The name in a checkpoint of one of those, given its dotted name in the parameters."""
+        module, _, tensor = parameter.partition(".")
+        names = self.names
+        known = {"embed_tokens": names.embedding, "norm": names.norm, "lm_head": names.head}
+        return f"{known.get(module, names.root + module)}.{tensor}"
 
     def parameter_name(self, stored: str) -> str:
-        """The dotted name, in the decoder's parameters, of one of `outer_shapes`."""
-        tables = {self.embedding: "embed_tokens.weight", self.head: "lm_head.weight"}
-        return tables.get(stored, "norm" + stored.removeprefix(self.names.norm))
+        """The reverse."""
+        names = *self.start.shapes(), *self.norm.shapes(), "lm_head.weight"
+        return next(name for name in names if self.stored_name(name) == stored)
 
     def check_length(self, length: int) -> None:
         if self.context is not None and length > self.context:
@@ -83,40 +112,38 @@ class Spec:
             )
 
 
+def text_config(given: Json) -> Json:
+    """The part of a config.json that describes the text model, which may be all of it."""
+    model_type = given.get("model_type")
+    if not isinstance(model_type, str) or model_type not in MULTIMODAL:
+        return given
+    if not isinstance(text := given.get("text_config"), dict):
+        raise ValueError(f"The config.json of a {model_type} must have a text_config.")
+    key, whole = "tie_word_embeddings", MULTIMODAL[model_type]
+    tied = given.get(key, text.get(key) or whole.tied)
+    return {"model_type": whole.text_type, **text, key: tied}
+
+
 def parse(given: Json) -> Spec:
     """Reads the content of a config.json."""
-    architecture = _architecture(given)
+    text = text_config(given)
+    architecture = families.find(text.get("model_type"))
     classes = [*map(str, given.get("architectures") or ())]
     for name in classes:
         if name.endswith(_OTHER_TASKS):
             raise ValueError(f"The architecture {name} is not supported, only language models.")
-    config = Config({**architecture.defaults, **given})
-    for key, only in _ONLY.items():
-        if (value := config.raw.get(key)) not in (None, only):
-            raise ValueError(f"config.json sets {key} to {value!r}. Only {only!r} is supported.")
-    depth, kinds = config.depth, config.raw.get("layer_types")
-    if kinds and (len(kinds) != depth or any(k not in architecture.layer_types for k in kinds)):
-        raise ValueError(
-            f"These layer_types are not supported in a {architecture.model_type} of {depth} "
-            f"layers: {kinds}."
-        )
+    config, names = families.configure(architecture, text), architecture.names
+    bare = bool(classes) and all(name.endswith("Model") for name in classes)
+    whole = None if text is given else MULTIMODAL[given["model_type"]]
     return Spec(
-        vocabulary=config.count("vocab_size"),
-        hidden=config.hidden,
         tied=config.flag("tie_word_embeddings"),
-        context=config.count(limit) if given.get(limit := "max_position_embeddings") else None,
-        bare=bool(classes) and all(name.endswith("Model") for name in classes),
-        blocks=tuple(architecture.block(config, index) for index in range(depth)),
+        context=config.count(limit) if text.get(limit := "max_position_embeddings") else None,
+        bare=bare,
+        start=architecture.embedding(config),
+        blocks=tuple(architecture.block(config, index) for index in range(config.depth)),
         norm=architecture.norm(config, "norm"),
-        names=architecture.names,
+        logits=architecture.logits(config),
+        names=names if whole is None else whole.names(names),
+        tokenizer=(whole or architecture).tokenizer,
+        twin=architecture.twin(config) if whole is None and not bare else None,
     )
-
-
-def _architecture(given: Json) -> Architecture:
-    model_type = given.get("model_type")
-    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
-        raise ValueError(
-            f"The model type {model_type!r} is not supported. jaxcomp reads "
-            f"{', '.join(ARCHITECTURES)}."
-        )
-    return ARCHITECTURES[model_type]

@@ -1,17 +1,16 @@
-"""Stacks the parameters of consecutive equal blocks, so that one compiled loop runs them all."""
+"""Stacks the parameters of equal blocks, so that one compiled loop runs them all."""
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.llm.models.bits import as_bits, from_bits
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.dense import Params
+from jaxcomp.numerics.bits import as_bits, from_bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,23 +41,33 @@ class Stack:
         return jax.tree.unflatten(self.layout.tree, [from_bits(x[index], d) for x, d in pairs])
 
 
-def stack(blocks: Sequence[Block], layers: Iterable[Params]) -> Iterator[Stack]:
-    """Copies in one block at a time, so if `layers` is lazy, no weight is in memory twice."""
+def stack(blocks: Sequence[Block], layers: Iterable[Params]) -> tuple[list[Stack], np.ndarray]:
+    """Copies in one block at a time, so if `layers` is lazy, no weight is in memory twice.
 
-    def layout_of(entry: tuple[int, Params]) -> Layout:
-        leaves, tree = jax.tree.flatten(entry[1])
+    Returns:
+      The stacks, and the order of their blocks as [rounds + 1, stacks] bounds. In each round, each
+      stack in turn runs its blocks from that round's bound to the next.
+    """
+    filled: dict[Layout, list[jax.Array]] = {}
+    order: list[int] = []
+    for number, params in enumerate(layers):
+        leaves, tree = jax.tree.flatten(params)
         shapes, dtypes = tuple(x.shape for x in leaves), tuple(x.dtype for x in leaves)
-        return Layout(blocks[entry[0]], tree, shapes, dtypes)
-
-    for layout, entries in itertools.groupby(enumerate(layers), layout_of):
-        leaves: list[jax.Array] = []
-        for index, (number, params) in enumerate(entries):
-            if index == 0:
-                room = len([*itertools.takewhile(layout.block.__eq__, blocks[number:])])
-                leaves = _empty(layout, room)
-            leaves = jax.block_until_ready(_written(leaves, jax.tree.leaves(params), index))
-        # Equal blocks may yet differ in which of their layers are packed.
-        yield Stack(layout, leaves if index + 1 == room else [x[: index + 1] for x in leaves])
+        if (layout := Layout(blocks[number], tree, shapes, dtypes)) not in filled:
+            filled[layout] = _empty(layout, blocks[number:].count(layout.block))
+        place = [*filled].index(layout)
+        filled[layout] = jax.block_until_ready(_written(filled[layout], leaves, order.count(place)))
+        order.append(place)
+    ends = [0, *np.flatnonzero(np.diff(order) < 0) + 1, len(order)]
+    bounds = np.array(
+        [[order[:end].count(i) for i in range(len(filled))] for end in ends], np.int32
+    )
+    # Equal blocks may yet differ in which of their layers are packed.
+    stacks = [
+        Stack(layout, leaves if len(leaves[0]) == depth else [x[:depth] for x in leaves])
+        for (layout, leaves), depth in zip(filled.items(), bounds[-1], strict=True)
+    ]
+    return stacks, bounds
 
 
 @jax.jit(static_argnums=(0, 1))
