@@ -7,6 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxcomp.cli import main
+from jaxcomp.llm.models import spec
 
 CONFIG = {
     "model_type": "llama",
@@ -82,6 +83,18 @@ def write(folder, tensors=None, **changes):
     write_tokenizer(folder)
     (folder / "text.txt").write_text(TEXT)
     return folder
+
+
+def write_family(folder, **config):
+    """Writes a model of any family, in which the experts of a layer are one stack."""
+    described = spec.parse(config := CONFIG | config)
+    rng, tensors = np.random.default_rng(0), {}
+    shapes = {name: s for name, s in described.outer_shapes().items() if name != described.head}
+    for number, block in enumerate(described.blocks):
+        shapes |= {described.prefix(number) + name: s for name, s in block.shapes().items()}
+    for name, shape in shapes.items():
+        tensors[name] = rng.normal(size=shape).astype(np.float32) / 8 + ("norm" in name)
+    return write(folder, tensors, **config)
 
 
 def quantize(model, out, *options):

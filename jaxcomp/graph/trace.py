@@ -20,7 +20,7 @@ from jaxcomp.numerics.routing import routed_matmul
 
 Apply = Callable[..., Any]
 # A call of this jitted function is not opened. It counts as a primitive of this name.
-ROUTED = routed_matmul.__name__
+ROUTED = routed_matmul.__name__  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(eq=False)

@@ -130,7 +130,7 @@ class Report:
             yield f"Calibrated on {tokens:,} tokens."
         if counts := [x.tokens for x in self.layers if x.name[-1] == "]" and x.tokens is not None]:
             yield (
-                f"An expert saw from {min(counts):,} to {max(counts):,} of them, and the median one "
+                f"An expert saw from {min(counts):,} to {max(counts):,} of them, and the median "
                 f"{statistics.median_low(counts):,}."
             )
         if (score := self.quality) is not None:

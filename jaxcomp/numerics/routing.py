@@ -70,7 +70,7 @@ class Routes:
         )
 
     def add_up(self, add: Callable[[jax.Array, T], T], totals: T) -> T:
-        """Calls `add(slots, sums)` on every tile, with its expert's slice of [experts, ...] sums."""
+        """Calls `add(slots, sums)` on each tile, with its expert's part of [experts, ...] sums."""
 
         def step(expert: jax.Array, totals: T) -> T:
             own = self.each_tile(expert, add, jax.tree.map(lambda x: x[expert], totals))
@@ -136,7 +136,7 @@ def _backward(expand: Expand, operands: Any, dy: jax.Array) -> tuple[jax.Array, 
         lambda slots, total: total + product(outputs(slots).T, inputs(slots).T),
         jnp.zeros(weights.shape, jnp.float32),
     )
-    return dx, *to_stack(sums.astype(weights.dtype)), None
+    return dx, to_stack(sums.astype(weights.dtype))[0], None
 
 
 # `routed_matmul` for a stack in any form, as `multiply(expand, x, stack, chosen)`.

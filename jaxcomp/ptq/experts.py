@@ -79,10 +79,10 @@ def add_drift(
     routed, exact = _routed(tokens, data, data), _routed(tokens, floats, data)
     error = exact.x - routed.x
     if tokens.product.node.primitive == RAGGED:
-        # Its rows are sorted by expert, so they are the same tokens only if both models chose alike.
+        # Its rows are sorted by expert, so they are the same tokens only if both chose alike.
         routed = routed._replace(chosen=jnp.where((data[1] == floats[1]).all(), routed.chosen, -1))
     elif not tokens.product.shares_tokens:
-        # An input is its expert's own, and the two models may differ in the experts that they chose.
+        # An input is its expert's own, and the two models may have chosen different experts.
         same = routed.chosen[..., None] == exact.chosen[..., None, :]
         paired = jnp.take_along_axis(exact.x, same.argmax(-1)[..., None], -2)
         error = jnp.where(same.any(-1, keepdims=True), paired - routed.x, 0)
@@ -116,7 +116,7 @@ def with_prior(own: Totals, pool: Totals | None) -> Totals:
     if pool is None or not POOL:
         level = statistics.diagonal([strip[0] for strip in strips]).mean() / tokens[0]
         level = jnp.where(tokens[0] > 0, level, 1)
-        strips = [x + added * level * jnp.eye(*x.shape[1:]) for x in strips]
+        strips = [x + added * level * jnp.eye(x.shape[1], x.shape[2]) for x in strips]
         if drift is not None:
             grown = drift.tokens * (1 + added / jnp.maximum(tokens, 1))
             drift = dataclasses.replace(drift, tokens=grown)

@@ -46,7 +46,7 @@ class Hessian(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """A rounded [outputs, inputs] matrix, or a stack of them, with the fields of a `QuantizedArray`."""
+    """A rounded [outputs, inputs] matrix or a stack, with the fields of a `QuantizedArray`."""
 
     words: jax.Array
     scale: jax.Array

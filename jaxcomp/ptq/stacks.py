@@ -24,7 +24,7 @@ _AT_ONCE_ON_A_CPU, _AT_ONCE = 2**19, 2**27
 
 
 class Solved(NamedTuple):
-    """The results for the weights of a stack. `outcome` is on the host, and leads with the stack."""
+    """The results for stacked weights. `outcome` is on the host, and leads with the stack."""
 
     rounded: list[Rounded]
     outcome: Outcome
@@ -94,7 +94,8 @@ def solve_all(
         def one(member: tuple) -> tuple[list[Rounded], Outcome, jax.Array]:
             matrices, own, damping, usable = member
             if own is None:
-                return *gptq.solve(recipe, format_, matrices, None, None, None), jnp.array(True)
+                rounded, outcome = gptq.solve(recipe, format_, matrices, None, None, None)
+                return rounded, outcome, jnp.array(True)
             own = jax.tree.map(lambda x: x[None], own)
             own = _or_nothing(own if prior is None else experts.with_prior(own, pool), usable)
             shift, regressed = None, jnp.array(True)
@@ -102,8 +103,8 @@ def solve_all(
                 shift, regressed = correction.regress(own.moments, own.drift, damping)
             hessian, factored = gptq.factor(recipe, own.moments, None, damping)
             hessian = hessian._replace(diagonal=hessian.diagonal * usable)  # No scale is clipped.
-            solved = gptq.solve(recipe, format_, matrices, None, hessian, shift)
-            return *solved, factored & regressed
+            rounded, outcome = gptq.solve(recipe, format_, matrices, None, hessian, shift)
+            return rounded, outcome, factored & regressed
 
         count, _, inputs = stacks[0][0].shape
         size = at_once(platform, count, sum(x.shape[1] for x in stacks[0]), inputs)
@@ -116,8 +117,8 @@ def solve_all(
 
 def _or_nothing(own: Totals, usable: jax.Array) -> Totals:
     """If it is not `usable`, the sums with which GPTQ rounds to nearest."""
-    (strips, absmax, tokens), drift = own
-    strips = [jnp.where(usable, strip, jnp.eye(*strip.shape[1:])) for strip in strips]
+    (strips, _, tokens), drift = own
+    strips = [jnp.where(usable, x, jnp.eye(x.shape[1], x.shape[2])) for x in strips]
     if drift is not None:
         drift = dataclasses.replace(drift, sums=jnp.where(usable, drift.sums, 0))
     moments = own.moments._replace(strips=strips, tokens=jnp.where(usable, tokens, 1))

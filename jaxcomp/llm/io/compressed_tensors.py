@@ -78,7 +78,8 @@ def from_config(config: Any) -> Format:
     method = config.get("quant_method") if isinstance(config, dict) else config
     if method != "compressed-tensors":
         raise ValueError(
-            f"The model is quantized by {method!r}. jaxcomp reads compressed-tensors, fp8 and mxfp4."
+            f"The model is quantized by {method!r}. jaxcomp reads compressed-tensors, fp8 and "
+            "mxfp4."
         )
     if (status := config.get("quantization_status")) != "compressed":
         raise ValueError(f"The model's quantization_status is {status!r}, not 'compressed'.")

@@ -48,8 +48,8 @@ def _stack(members: Mapping[int, Lazy]) -> Derived:
 
 
 def unfused(tensors: Mapping[str, Lazy], prefix: str, experts: Experts) -> dict[str, Lazy]:
-    """Returns the stacks in a block's fused tensors. `fused_names` lists those that they replace."""
-    mlp, result = experts.routed, {}
+    """Returns the stacks in those of a block's tensors that `fused_names` lists."""
+    mlp, result = experts.routed, dict[str, Lazy]()
     for layout in experts.fused:
         shape = mlp.down.experts, *_oriented(layout, mlp.down.shape[1:])
         if (down := tensors.get(prefix + layout.down)) is None or down.shape != shape:
@@ -99,7 +99,7 @@ def _part(layout: Fused, tensor: Lazy, half: int | None) -> Derived:
 
 def split(tensors: Mapping[str, np.ndarray], stacks: Collection[str]) -> dict[str, np.ndarray]:
     """Gives each expert of these layers its own tensors."""
-    result = {}
+    result: dict[str, np.ndarray] = {}
     for name, tensor in tensors.items():
         layer, _, part = name.rpartition(".")
         if layer in stacks:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +60,7 @@ class Checkpoint:
         self.config = spec.parse(self.raw_config)
         self.copied: dict[str, Lazy] = {}
         key = "quantization_config"
-        self._settings = self.raw_config.get(key) or spec.text_config(self.raw_config).get(key)
+        self._settings: Any = self.raw_config.get(key) or spec.text_config(self.raw_config).get(key)
 
     @property
     def tokenizer_source(self) -> Source:

@@ -39,7 +39,7 @@ def warn_of_experts(spec: Spec, formats: Mapping[str, Format]) -> None:
     elif any(block.experts.is_fused for block in spec.blocks if block.experts):
         LOG.warning(
             "transformers does not read this family's packed experts, and would draw them at "
-            "random. Before loading the result there, register a converter, as docs/families.md shows."
+            "random. First register a converter there, as jaxcomp's docs/families.md shows."
         )
     if any(not ((x.symmetric and x.inputs is None) or x.grid.floating) for x in packed):
         LOG.warning("transformers reads experts only in w4a16, w8a16, fp8 and fp8-dynamic.")

@@ -100,8 +100,8 @@ def _compare(leaves: Flat, shapes: Mapping[str, tuple[int, ...]], packable: set[
             raise ValueError(f"{name} is {leaf.dtype}, not float32, bfloat16 or float16.")
         if isinstance(leaf, QuantizedArray) and name not in packable:
             raise ValueError(
-                f"{name} is packed, and only a block's dense layers and experts can be stored so. Give "
-                f"jaxcomp.quantize exclude={name!r}, or use jaxcomp.save."
+                f"{name} is packed, and only a block's dense layers and experts can be stored so. "
+                f"Give jaxcomp.quantize exclude={name!r}, or use jaxcomp.save."
             )
 
 

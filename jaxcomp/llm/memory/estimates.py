@@ -206,12 +206,12 @@ class Estimates:
         inputs = named("inputs", n, "inputs of the layers that are being solved")
         rows = named("outputs", sum(readers.outputs), "their outputs, in one solve")
         share = named("upper", footprint.hessian_share(n), "share of a Hessian that is stored")
-        drift = footprint.drift_rows(recipe, readers.outputs, n, readers.count)
-        drift = named("drift", drift, "rows of the correction's statistics")
+        drift_rows = footprint.drift_rows(recipe, readers.outputs, n, readers.count)
+        drift = named("drift", drift_rows, "rows of the correction's statistics")
         count = readers.count // (1 if readers.count % job.shards else job.shards)
         own = named("experts", count, "experts on a device")
-        at_once = stacks.at_once(platform, count, sum(readers.outputs), n)
-        at_once = named("at_once", at_once, "those of them that are solved side by side")
+        together = stacks.at_once(platform, count, sum(readers.outputs), n)
+        at_once = named("at_once", together, "those of them that are solved side by side")
         hessian = footprint.statistics_bytes(recipe, inputs=inputs, share=share)
         one, weights = hessian + 4 * inputs * drift, own * rows * inputs
         solver = footprint.stack_solver_bytes(

@@ -14,7 +14,7 @@ GENERIC_TOKENIZER = "TokenizersBackend"
 
 
 class TokenizerClass(NamedTuple):
-    """The class that `AutoTokenizer` takes if the files name none or, if `fixed`, whatever they do."""
+    """The class that `AutoTokenizer` takes if the files name none or, if `fixed`, always."""
 
     usual: str = GENERIC_TOKENIZER
     fixed: bool = False

@@ -82,7 +82,7 @@ class Cache:
     def attend(
         self, q: jax.Array, at: Cursor, softmax: Softmax, sinks: jax.Array | None
     ) -> jax.Array:
-        """Attends with [batch, new positions, query heads, head size], and returns a value for each.
+        """Maps [batch, new positions, query heads, head size] queries to a value for each.
 
         The softmax goes a page at a time, against the greatest score so far (arXiv 1805.02867).
         Rows that the cache lacks get zeros. The others get the very numbers that a cache of the

@@ -20,7 +20,7 @@ Routing = tuple[jax.Array, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Router:
-    """Chooses the `active` experts of greatest softmax, whose gates add up to 1 if it `normalizes`."""
+    """Chooses the `active` experts of greatest softmax. If it `normalizes`, gates add up to 1."""
 
     layer: Dense
     active: int
@@ -70,7 +70,7 @@ class Experts(FeedForward):
     Attributes:
       routed: all experts, as one MLP whose layers are stacks.
       fused: the layouts that a checkpoint may have, beside one with tensors for each expert.
-      is_fused: whether transformers reads only those, and so float experts are written in the first.
+      is_fused: whether transformers reads only those. Float experts are then written in the first.
       shared: an MLP that every token goes through.
       shared_gate: makes the logit of that MLP's gate. Without it, the gate is 1.
     """

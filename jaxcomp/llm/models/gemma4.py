@@ -30,7 +30,7 @@ def _own_settings(config: Config, index: int) -> dict[str, Any]:
     """The keys in which a block differs from the config."""
     if "per_layer_config" in config.raw:
         listed = config.raw["per_layer_config"] or {}
-        own = next((each for key, each in listed.items() if int(key) == index), {})
+        own: dict = next((each for key, each in listed.items() if int(key) == index), {})
         if unknown := own.keys() - {"head_dim", "num_key_value_heads"}:
             raise ValueError(
                 f"config.json sets {min(unknown)} for one layer, which is not supported."
@@ -103,8 +103,13 @@ def _experts(config: Config, shared: GatedMLP, before: RMSNorm | None) -> Parall
     router = ScaledRouter.read(config, "router.proj", config.count("num_experts"))
     router = dataclasses.replace(router, epsilon=norm("pre", 2).epsilon)
     one = GatedMLP.read(config, "experts", config.count("moe_intermediate_size"), key=_ACTIVATION)
+    plain = Experts.of(router, one)
     return ParallelExperts(
-        **vars(Experts.of(router, one)) | {"is_fused": True, "shared": shared},
+        router,
+        plain.routed,
+        plain.fused,
+        is_fused=True,
+        shared=shared,
         routed_norm=Sandwich(norm("pre", 2), norm("post", 2)),
         shared_norm=Sandwich(before, norm("post", 1)),
     )

@@ -18,7 +18,7 @@ class Source(Protocol):
         """Whether that is exact in a model of this format and stored dtype."""
 
     def unit(self, factors: jax.Array) -> float:
-        """The power of two that the factors should be measured in. The readers make up for it."""
+        """What the factors should first be divided by. The readers make up for it."""
         return 1
 
     def divided(self, flat: Flat, factors: jax.Array) -> Flat:

@@ -10,7 +10,8 @@ from flax import traverse_util
 
 from jaxcomp.graph.compressed import Compressed
 from jaxcomp.llm.io.reader import Checkpoint, cast, nest
-from jaxcomp.llm.models import attention, decoder, flash, spec
+from jaxcomp.llm.models import decoder, flash, softmax, spec
+from jaxcomp.llm.models.softmax import Softmax
 from jaxcomp.numerics.formats import SCHEMES
 from jaxcomp.numerics.input_rounding import InputRounding
 from tests import tiny_llm
@@ -54,8 +55,8 @@ def test_fused_attention_is_ours(monkeypatch, window):
     monkeypatch.setattr(flash, "_IMPLEMENTATION", "xla")
     q, k, v = X.reshape(2, 12, 8, 8), X[..., :16].reshape(2, 12, 2, 8), X.reshape(2, 12, 8, 8)
     ours, fused = (
-        jax.jit(each.attend, static_argnums=3)(q, k, v[:, :, 6:], window)
-        for each in (attention, flash)
+        jax.jit(each.attend, static_argnums=3)(q, k, v[:, :, 6:], Softmax(0.2, window))
+        for each in (softmax, flash)
     )
     assert_close(fused.reshape(ours.shape), ours)
 
@@ -64,7 +65,7 @@ def test_a_gpu_gets_fused_attention_only_where_it_can_run(monkeypatch):
     def can_run(dtype=jnp.bfloat16, size=16):
         flash._compiles.cache_clear()
         q = jax.ShapeDtypeStruct((1, 8, 2, size), dtype)
-        return flash.can_run(q, q, None)
+        return flash.can_run(q, q, Softmax(1))
 
     on_cpu = jax.default_backend() == "cpu"
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
@@ -79,10 +80,10 @@ def test_fused_attention_survives_a_graph_being_run_again(packed, monkeypatch):
     """cuDNN's is one call with a custom gradient, and packed weights make a block a graph."""
     block, params = packed
     expected, calls, attend = decoder.run_block(block, params, X), [], flash.attend
-    opaque = jax.custom_vjp(lambda *arrays: calls.append(0) or attend(*arrays, None))
+    opaque = jax.custom_vjp(lambda *arrays: calls.append(0) or attend(*arrays, Softmax(0.25)))
     opaque.defvjp(lambda *arrays: (opaque(*arrays), None), lambda *_: (None,) * 3)
     monkeypatch.setattr(flash, "_IMPLEMENTATION", "xla")
     monkeypatch.setattr(flash, "can_run", lambda *_: True)
-    monkeypatch.setattr(flash, "attend", lambda q, k, v, window: opaque(q, k, v))
+    monkeypatch.setattr(flash, "attend", lambda q, k, v, _: opaque(q, k, v))
     assert_close(jax.jit(Compressed(block))(params, X), expected)
     assert calls

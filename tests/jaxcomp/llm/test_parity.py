@@ -1,9 +1,5 @@
 """The decoder and the files, against transformers. These need the `parity` extra."""
 
-import dataclasses
-import json
-
-import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -13,145 +9,29 @@ from jaxcomp.graph import paths
 from jaxcomp.llm import selection
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.models import llama, mlp, spec
+from jaxcomp.llm.models import llama, mlp
 from jaxcomp.llm.models.architecture import Architecture, Names
 from jaxcomp.llm.models.attention import Attention
-from tests import tiny_llm
+from jaxcomp.llm.models.families import ARCHITECTURES
+from tests import families, tiny_llm
+from tests.families import CONFIGS, our_logits, text, their_logits, their_model, torch, transformers
 from tests.tiny_llm import TOKENS
 from tests.toys import assert_close
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
-SIZES = {
-    "vocab_size": 96,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+# What a pass of 24 tokens would not reach, or a cache would give otherwise: it keeps old angles.
 LONG = {
-    "rope_type": "longrope",
-    "short_factor": [1.0, 1.5, 2.0, 2.5],
-    "long_factor": [2.0, 3.0, 4.0, 5.0],
-    "original_max_position_embeddings": 16,
-}
-SLIDING = {"use_sliding_window": True, "sliding_window": 5}
-VARIANTS = {
-    "defaults": ("llama", {"num_key_value_heads": None, "head_dim": None, "rope_scaling": None}),
-    "biases": (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "rms_norm_eps": 0.1},
-    ),
-    "tied": ("llama", {"tie_word_embeddings": True, "rope_theta": 50, "sliding_window": 3}),
-    "linear rope": (
-        "llama",
-        {"rope_theta": 50.0, "rope_scaling": {"type": "linear", "factor": 4.0}},
-    ),
-    "llama3 rope": ("llama", {"rope_theta": 500.0, "rope_scaling": LLAMA3}),
-    "new rope": ("llama", {"rope_parameters": {**LLAMA3, "rope_theta": 500.0}}),
-    "both ropes": (
-        "llama",
-        {
-            "rope_theta": 50.0,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 7.0},
-            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
-        },
-    ),
-    "yarn": ("qwen2", {"rope_scaling": YARN, "hidden_act": "gelu"}),
-    "tuned yarn": (
-        "llama",
-        {
-            "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False},
-            "hidden_act": "gelu_pytorch_tanh",
-        },
-    ),
-    "dynamic rope": (
-        "llama",
-        {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 10},
-    ),
-    "long rope": ("llama", {"rope_scaling": LONG, "hidden_act": "relu2"}),
-    "proportional rope": (
-        "llama",
-        {"rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.5}},
-    ),
-    "some windows": (
-        "mistral",
-        {
-            "sliding_window": 5,
-            "head_dim": 8,
-            "layer_types": ["full_attention", "sliding_attention"],
-        },
-    ),
-    "window": ("mistral", {"sliding_window": 5}),
-    "no window": ("mistral", {"sliding_window": None, "head_dim": 4}),
-    "idle window": ("qwen2", {"sliding_window": 5, "max_window_layers": 0}),
-    "late window": ("qwen2", {**SLIDING, "max_window_layers": 1}),
-    "wide heads": ("qwen3", {"attention_bias": True}),
-    "layer types": (
-        "qwen3",
-        {**SLIDING, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]},
+    "runs of queries": CONFIGS["mistral"],
+    "chunks of linear attention": CONFIGS["qwen3_5"],
+    "dynamic rope": text(
+        "llama", rope_scaling={"type": "dynamic", "factor": 2.0}, max_position_embeddings=10
     ),
 }
 
 
-def their_model(folder):
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(info[key] for key in ("missing_keys", "unexpected_keys", "mismatched_keys"))
-    return model
-
-
-def their_logits(folder, tokens=TOKENS):
-    with torch.no_grad():
-        return their_model(folder)(torch.tensor(tokens)).logits.numpy()
-
-
-def our_logits(folder, tokens=TOKENS):
-    apply, params = jaxcomp.llm.load(folder, dtype="float32")
-    return np.asarray(jax.jit(apply)(params, tokens))
-
-
-def write_random(folder, family, settings):
-    """Saves a model by transformers, under a config.json that holds only these settings."""
-    text = json.dumps({"model_type": family, **SIZES, **settings})
-    (folder / "config.json").write_text(text)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.from_pretrained(folder)
-    )
-    for parameter in model.parameters():
-        parameter.data += 0.3 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    (folder / "config.json").write_text(text)
-
-
-@pytest.mark.parametrize("name", VARIANTS)
-def test_float_logits(tmp_path, name):
-    write_random(tmp_path, *VARIANTS[name])
-    tokens = np.tile(TOKENS, 11) if name == "window" else TOKENS  # Long enough for runs of queries.
-    assert_close(our_logits(tmp_path, tokens), their_logits(tmp_path, tokens))
-
-
-@pytest.mark.parametrize("family", spec.ARCHITECTURES)
-def test_a_config_may_leave_out_every_default(family):
-    theirs = transformers.AutoConfig.for_model(family).to_dict()
-    ours = spec.parse({"model_type": family})
-    assert ours == dataclasses.replace(spec.parse(theirs), context=None)
-    assert (
-        spec.ARCHITECTURES[family].defaults["max_position_embeddings"]
-        == theirs["max_position_embeddings"]
-    )
+@pytest.mark.parametrize("name", LONG)
+def test_long_sequences(tmp_path, name):
+    folder, tokens = families.write(tmp_path, LONG[name]), np.tile(TOKENS, 11)
+    assert_close(our_logits(folder, tokens), their_logits(folder, tokens))
 
 
 def test_a_new_family_is_only_data(tmp_path, monkeypatch):
@@ -165,9 +45,9 @@ def test_a_new_family_is_only_data(tmp_path, monkeypatch):
     names = Names(root="lm.", embedding="lm.wte", blocks="lm.h", norm="lm.ln", head="out")
     defaults = {"attention_bias": True, "max_position_embeddings": 64}
     family = Architecture(model_type="seed_oss", defaults=defaults, block=block, names=names)
-    monkeypatch.setitem(spec.ARCHITECTURES, "seed_oss", family)
+    monkeypatch.setitem(ARCHITECTURES, "seed_oss", family)
 
-    write_random(tmp_path, "seed_oss", {"head_dim": 8})
+    families.write(tmp_path, text("seed_oss", head_dim=8))
     expected, tensors = their_logits(tmp_path), load_file(tmp_path / "model.safetensors")
     for field in "embedding", "blocks", "norm", "head":
         usual, moved = getattr(Names(), field), getattr(names, field)
@@ -185,7 +65,7 @@ def test_activations():
 
 
 def test_odd_tensor_names(tmp_path):
-    write_random(tmp_path, *VARIANTS["tied"])
+    families.write(tmp_path, CONFIGS["tied"])
     expected, tensors = their_logits(tmp_path), load_file(tmp_path / "model.safetensors")
     tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
     tensors["lm_head.weight"] = tensors["embed_tokens.weight"].copy()

@@ -168,6 +168,6 @@ def test_a_model_without_a_head_is_quantized(tmp_path):
     model = tiny_llm.write(tmp_path / "model", tensors | {"extra.weight": TABLE}, **changes)
     assert tiny_llm.quantize(model, tmp_path / "out", "--method", "RTN", "--scheme", "W4A16") == 0
     report = tiny_llm.report(tmp_path / "out")
-    assert report["quality"] is None and report["unused"] == ["model.extra.weight"]
+    assert report["quality"] is None and report["unused"] == ["extra.weight"]
     with pytest.raises(ValueError, match="predicts no tokens"):
         jaxcomp.llm.load(tmp_path / "out")
