@@ -178,7 +178,9 @@ CONFIGS |= {
 
 def _auto(config):
     is_multimodal = hasattr(config, "vision_config")
-    return getattr(transformers, f"AutoModelFor{'ImageTextToText' if is_multimodal else 'CausalLM'}")
+    return getattr(
+        transformers, f"AutoModelFor{'ImageTextToText' if is_multimodal else 'CausalLM'}"
+    )
 
 
 def write(folder, config, dtype="float32", **saving):

@@ -12,6 +12,7 @@ from jaxcomp.llm.io import compressed_tensors, expert_layouts
 from jaxcomp.llm.io.dense import DenseWriter
 from jaxcomp.llm.models.architecture import Twin
 from jaxcomp.llm.models.dense import Flat, Leaf, times
+from jaxcomp.llm.models.experts import Experts, Fused
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
@@ -84,11 +85,11 @@ class CompressedTensorsWriter(DenseWriter):
         factors = {} if self._twin is None else self._twin.factors
         return {n: times(x, factors[n]) if n in factors else x for n, x in params.items()}
 
-    def _fuses(self, number: int) -> bool:
+    def _layout(self, prefix: str, experts: Experts) -> Fused | None:
         """transformers takes every tensor of a single expert to be packed."""
-        experts = self._spec.blocks[number].experts
-        prefix = self._spec.prefix(number)
-        return experts is not None and prefix + experts.routed.down.name not in self._formats
+        if prefix + experts.routed.down.name in self._formats:
+            return None
+        return experts.fused[0 if self._twin is None else -1]  # The last is that of `Experts.of`.
 
     def _renames(self) -> Mapping[str, str]:
         return {} if self._twin is None else self._twin.renamed

@@ -13,6 +13,7 @@ from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.safetensors import Tensor
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.models.dense import Flat, Leaf
+from jaxcomp.llm.models.experts import Experts, Fused
 from jaxcomp.llm.models.spec import Spec, text_config
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
@@ -69,8 +70,8 @@ class DenseWriter:
     def write_block(self, number: int, params: Flat, reports: Sequence[LayerReport] = ()) -> None:
         block, prefix = self._spec.blocks[number], self._spec.prefix(number)
         tensors = self._encode(number, self.rescaled(params))
-        if block.experts and self._fuses(number):
-            tensors = expert_layouts.fused(tensors, block.experts)
+        if block.experts and (layout := self._layout(prefix, block.experts)):
+            tensors = expert_layouts.fused(tensors, block.experts, layout)
         stacks = {self._renamed(name) for name, layer in block.layers().items() if layer.experts}
         tensors = expert_layouts.split({self._renamed(n): x for n, x in tensors.items()}, stacks)
         rows = [report._asdict() for report in reports]
@@ -100,10 +101,9 @@ class DenseWriter:
             tensors[name] = np.asarray(weight)
         return tensors
 
-    def _fuses(self, number: int) -> bool:
-        """Whether a block's experts are written in a fused layout."""
-        experts = self._spec.blocks[number].experts
-        return experts is not None and experts.is_fused
+    def _layout(self, prefix: str, experts: Experts) -> Fused | None:
+        """That of a block's experts in the folder, or None for tensors of their own."""
+        return experts.fused[0] if experts.is_fused else None
 
     def _renames(self) -> Mapping[str, str]:
         """The pieces of a block's names that the folder has others for."""

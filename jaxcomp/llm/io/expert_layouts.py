@@ -32,10 +32,10 @@ def stacked(tensors: Mapping[str, Lazy], stacks: Mapping[str, int]) -> dict[str,
         else:
             result[name] = tensor
     for stack, found in members.items():
-        layer, _, part = stack.rpartition(".")
+        layer, _, kind = stack.rpartition(".")
         if odd := found.keys() ^ range(stacks[layer]):
             state = "missing" if min(odd) < stacks[layer] else "one expert too many"
-            raise ValueError(f"{of_expert(layer, min(odd))}.{part} is {state}.")
+            raise ValueError(f"{of_expert(layer, min(odd))}.{kind} is {state}.")
         if len({(each.shape, each.dtype) for each in found.values()}) > 1:
             raise ValueError(f"The experts differ in the shape or dtype of {stack}.")
         result[stack] = _stack(found)
@@ -54,7 +54,7 @@ def unfused(tensors: Mapping[str, Lazy], prefix: str, experts: Experts) -> dict[
         shape = mlp.down.experts, *_oriented(layout, mlp.down.shape[1:])
         if (down := tensors.get(prefix + layout.down)) is None or down.shape != shape:
             continue
-        for part, suffix in {"weight": "", "bias": "_bias"}.items():
+        for kind, suffix in {"weight": "", "bias": "_bias"}.items():
             gate_up, down = (tensors.get(prefix + name + suffix) for name in layout[:2])
             for layer, tensor, half in (
                 (mlp.gate, gate_up, 0),
@@ -62,7 +62,7 @@ def unfused(tensors: Mapping[str, Lazy], prefix: str, experts: Experts) -> dict[
                 (mlp.down, down, None),
             ):
                 if tensor is not None:
-                    result[f"{prefix}{layer.name}.{part}"] = _part(layout, tensor, half)
+                    result[f"{prefix}{layer.name}.{kind}"] = part(layout, tensor, half)
         break
     return result
 
@@ -84,7 +84,7 @@ def _half(layout: Fused, rows: int, half: int | None) -> slice:
     )
 
 
-def _part(layout: Fused, tensor: Lazy, half: int | None) -> Derived:
+def part(layout: Fused, tensor: Lazy, half: int | None) -> Derived:
     """The gate's half of a fused tensor, the other half, or with None all of it."""
     rows, *others = _oriented(layout, tensor.shape[1:])
     kept = _half(layout, rows, half)
@@ -101,20 +101,22 @@ def split(tensors: Mapping[str, np.ndarray], stacks: Collection[str]) -> dict[st
     """Gives each expert of these layers its own tensors."""
     result: dict[str, np.ndarray] = {}
     for name, tensor in tensors.items():
-        layer, _, part = name.rpartition(".")
+        layer, _, kind = name.rpartition(".")
         if layer in stacks:
-            result |= {f"{of_expert(layer, i)}.{part}": own for i, own in enumerate(tensor)}
+            result |= {f"{of_expert(layer, i)}.{kind}": own for i, own in enumerate(tensor)}
         else:
             result[name] = tensor
     return result
 
 
-def fused(tensors: Mapping[str, np.ndarray], experts: Experts) -> dict[str, np.ndarray]:
-    """Puts a block's float experts in their first `Fused` layout."""
-    mlp, layout, result = experts.routed, experts.fused[0], dict(tensors)
-    for part, suffix in {"weight": "", "bias": "_bias"}.items():
-        if f"{mlp.down.name}.{part}" in result:
-            gate, up, down = (result.pop(f"{x.name}.{part}") for x in (mlp.gate, mlp.up, mlp.down))
+def fused(
+    tensors: Mapping[str, np.ndarray], experts: Experts, layout: Fused
+) -> dict[str, np.ndarray]:
+    """Puts a block's float experts in one of their layouts."""
+    mlp, result = experts.routed, dict(tensors)
+    for kind, suffix in {"weight": "", "bias": "_bias"}.items():
+        if f"{mlp.down.name}.{kind}" in result:
+            gate, up, down = (result.pop(f"{x.name}.{kind}") for x in (mlp.gate, mlp.up, mlp.down))
             both = np.stack([gate, up], 1 + layout.interleaved)
             both = both.reshape(len(gate), -1, *gate.shape[2:])
             for name, stack in zip(layout[:2], (both, down), strict=True):

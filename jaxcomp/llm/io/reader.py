@@ -133,6 +133,8 @@ class Checkpoint:
             found = expert_layouts.gathered(found, mixtures)
         except ValueError as error:
             raise ValueError(f"{_misfit(self.base.name)} {error}") from None
+        if self.adapter is not None:
+            found = self.adapter.merged_into_stacks(found, self._usual_name, mixtures)
         expected: Shapes = {**config.outer_shapes()}
         if config.head not in found and (config.tied or config.bare):
             del expected[config.head]

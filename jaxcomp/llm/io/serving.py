@@ -42,7 +42,7 @@ def warn_of_experts(spec: Spec, formats: Mapping[str, Format]) -> None:
             "random. First register a converter there, as jaxcomp's docs/families.md shows."
         )
     if any(not ((x.symmetric and x.inputs is None) or x.grid.floating) for x in packed):
-        LOG.warning("transformers reads experts only in w4a16, w8a16, fp8 and fp8-dynamic.")
+        LOG.warning("transformers reads packed experts only in w4a16, w8a16 and the fp8 schemes.")
 
 
 def with_group_size(

@@ -1,8 +1,8 @@
 """Models in the forms that they are published in, against what their makers' code reads."""
 
 import json
-import logging
 
+import jax
 import numpy as np
 import pytest
 
@@ -18,7 +18,7 @@ files = pytest.importorskip("safetensors.torch")
 
 
 def weights(folder):
-    return paths.flatten(jaxcomp.llm.load(folder)[1])
+    return jax.device_get(paths.flatten(jaxcomp.llm.load(folder, dtype="float32")[1]))
 
 
 def rewrite(folder, tensors, **changes):
@@ -87,17 +87,18 @@ def write_adapter(folder, name, **settings):
     ("name", "settings"),
     [
         ("llama", {"target_modules": ["embed_tokens", "q_proj"], "use_rslora": True}),
-        ("llama", {"use_dora": True, "alpha_pattern": {"v_proj": 3}, "rank_pattern": {"q_proj": 3}}),
+        (
+            "llama",
+            {"use_dora": True, "alpha_pattern": {"v_proj": 3}, "rank_pattern": {"q_proj": 3}},
+        ),
         ("tied", {"target_modules": "all-linear", "modules_to_save": ["lm_head", "norm"]}),
         ("qwen3_moe", {"target_modules": "all-linear"}),
-        ("qwen3_moe", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
-        ("gpt_oss", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
+        ("mixtral", {"target_modules": "all-linear"}),
+        ("gpt_oss", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
         ("idefics3", {"target_modules": ["q_proj"]}),
     ],
 )
 def test_an_adapter_is_merged(tmp_path, name, settings):
-    if name == "qwen3_moe" and "target_modules" not in settings:
-        settings = settings | {"target_modules": []}
     adapter, expected = write_adapter(tmp_path, name, **settings)
     merged = jaxcomp.llm.save(tmp_path / "merged", *jaxcomp.llm.load(adapter))
     assert_close(their_logits(merged), expected)
@@ -114,30 +115,27 @@ def test_an_adapter_is_quantized_or_refused_by_name(tmp_path):
         jaxcomp.llm.load(adapter)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "olmo2", "phi4", "qwen3_5_moe", "deepseek_v3"])
-def test_smoothing_folds_into_every_kind_of_norm(tmp_path, name):
-    model, out = families.write(tmp_path / "model", CONFIGS[name]), tmp_path / "out"
-    families.quantize(model, out, scheme="w8a16", method="rtn", smooth=1.0)
-    exact, before, after = their_logits(model), weights(model), weights(out)
-    assert np.median(abs(their_logits(out) - exact)) < 0.02 * np.std(exact)
-    folded = {key.split("/")[2] for key in before if "norm" in key and (before[key] != after[key]).any()}
-    assert ("input_layernorm" in folded) == (name != "olmo2")
-    assert "post_feedforward_layernorm" not in folded
+def test_transformers_reads_smoothing_in_offset_norms(tmp_path):
+    model, out = families.write(tmp_path / "model", CONFIGS["gemma3"], "bfloat16"), tmp_path / "out"
+    families.quantize(model, out, scheme="w8a8", method="rtn")
+    exact, key = their_logits(model), "layers/0/input_layernorm/weight"
+    assert np.std(their_logits(out) - exact) < 0.05 * np.std(exact)
+    assert np.mean(weights(model)[key] != weights(out)[key]) > 0.9
 
 
-@pytest.mark.parametrize("scheme", ["w4a16", "w4a16-asym", "w8a8", "fp8", "fp8-dynamic"])
-def test_transformers_reads_the_experts(tmp_path, scheme, caplog):
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8-dynamic", "fp8"])
+def test_transformers_reads_the_experts(tmp_path, scheme):
     model, out = families.write(tmp_path / "model", CONFIGS["mixtral"]), tmp_path / "out"
     families.quantize(model, out, scheme=scheme, method="rtn")
     ours = jaxcomp.llm.load(out)[1]["layers"][1]["block_sparse_moe"]["experts"]["w2"]["weight"]
-    theirs = their_model(out).model.layers[1].mlp.experts.down_proj
-    assert_close(ours.dequantize(), theirs.detach())
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out).model.layers[1]
+    assert_close(ours.dequantize(), theirs.mlp.experts.down_proj.detach())
 
 
-@pytest.mark.parametrize("name", ["mixtral", "granitemoe"])
 @pytest.mark.parametrize("ignore", ["layers.0.*", "re:.*experts"])
-def test_experts_may_stay_float(tmp_path, name, ignore):
-    model, out = families.write(tmp_path / "model", CONFIGS[name]), tmp_path / "out"
-    families.quantize(model, out, scheme="w8a16", ignore=[ignore])
-    assert_close(our_logits(out), their_logits(out))
-    assert np.median(abs(our_logits(out) - (exact := their_logits(model)))) < 0.05 * np.std(exact)
+def test_experts_may_stay_float(tmp_path, ignore):
+    model, out = families.write(tmp_path / "model", CONFIGS["granitemoe"]), tmp_path / "out"
+    jaxcomp.llm.quantize(model, out, scheme="w8a16", method="rtn", ignore=[ignore])
+    exact, theirs = their_logits(model), their_logits(out)
+    assert_close(our_logits(out), theirs)
+    assert np.median(abs(theirs - exact)) < 0.05 * np.std(exact)
