@@ -45,7 +45,7 @@ class CompressedTensorsWriter(DenseWriter):
         spec, stacks = self._spec, {n for n, layer in self._spec.layers().items() if layer.experts}
 
         def targets(layer: str) -> Iterator[str]:
-            name = self._renamed(layer)
+            name = self._renamed(f"{layer}.weight").removesuffix(".weight")
             # AutoModel names its layers without the first prefix.
             for each in dict.fromkeys([name, name.partition(".")[2] if spec.bare else name]):
                 if layer in stacks:

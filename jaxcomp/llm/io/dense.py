@@ -72,8 +72,8 @@ class DenseWriter:
         tensors = self._encode(number, self.rescaled(params))
         if block.experts and (layout := self._layout(prefix, block.experts)):
             tensors = expert_layouts.fused(tensors, block.experts, layout)
-        stacks = {self._renamed(name) for name, layer in block.layers().items() if layer.experts}
-        tensors = expert_layouts.split({self._renamed(n): x for n, x in tensors.items()}, stacks)
+        stacks = [name for name, layer in block.layers().items() if layer.experts]
+        tensors = {self._renamed(n): x for n, x in expert_layouts.split(tensors, stacks).items()}
         rows = [report._asdict() for report in reports]
         self._staging.write_shard(number + 1, {prefix + n: x for n, x in tensors.items()}, rows)
 
@@ -106,11 +106,11 @@ class DenseWriter:
         return experts.fused[0] if experts.is_fused else None
 
     def _renames(self) -> Mapping[str, str]:
-        """The pieces of a block's names that the folder has others for."""
+        """The pieces of a block's names, other than the last, that the folder has others for."""
         return {}
 
     def _renamed(self, name: str, back: bool = False) -> str:
         for pair in self._renames().items():
             old, new = pair[::-1] if back else pair
-            name = f".{name}.".replace(f".{old}.", f".{new}.")[1:-1]
+            name = name.replace(f".{old}.", f".{new}.")
         return name
