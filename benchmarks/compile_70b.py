@@ -1,6 +1,7 @@
-"""Compiles every stage of quantizing a Llama block for devices that are absent. Nothing is run.
+"""Compiles every stage of quantizing a large block for devices that are absent. Nothing is run.
 
     python -m benchmarks.compile_70b h100      # in an environment that `.ci/kernels` makes
+    python -m benchmarks.compile_70b h100 --model qwen3-235b --devices 8
     python -m benchmarks.compile_70b v5e       # and with libtpu started as it is there
 
 The real engine walks through one block, but `jax.jit` compiles each call and returns arrays that
@@ -66,6 +67,8 @@ def compiling_jit(function: Any = None, **options: Any) -> Any:
         return jitted
 
     def call(*args: Any) -> Any:
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+            return jitted(*args)  # It is part of another stage.
         key = id(jitted), repr(described(args))
         if key not in STAGES:
             start, device = time.monotonic(), jax.sharding.get_mesh().devices.flat[0]
@@ -111,14 +114,17 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("target", choices=["v5e", "h100", "cpu"])
-    parser.add_argument("--model", help="a folder or a Hub name (default: Llama 3 70B's shapes)")
+    parser.add_argument(
+        "--model", default="llama-70b", help="or qwen3-235b, a folder or a Hub name"
+    )
+    parser.add_argument("--devices", type=int, help="default: 8 TPUs, or 1 GPU")
     parser.add_argument("--method", default="gptq")
     parser.add_argument("--scheme", default="w4a16")
     parser.add_argument("--length", type=int, default=2048)
     args = parser.parse_args()
     counts = {"v5e": 8, "h100": 1}
     devices = (
-        absent_devices.describe(args.target, counts[args.target])
+        absent_devices.describe(args.target, args.devices or counts[args.target])
         if args.target in counts
         else jax.devices()[:1]
     )
@@ -137,9 +143,8 @@ def main() -> None:
     trace = stages.Tracer.trace
     stages.Tracer.trace = lambda self, params, x: trace(self, described(params), x)
     with tempfile.TemporaryDirectory() as folder:
-        source = reader.Checkpoint(
-            args.model or llamas.write_config(Path(folder), llamas.LLAMA_70B)
-        )
+        raw = {"llama-70b": llamas.LLAMA_70B, "qwen3-235b": llamas.QWEN3_235B}.get(args.model)
+        source = reader.Checkpoint(llamas.write_config(Path(folder), raw) if raw else args.model)
     recipe = {"method": args.method, "scheme": args.scheme, "devices": len(devices)}
     given = options.JobOptions(calibration=["text"], samples=512, length=args.length, **recipe)
     # With a limit of one byte, the plan leaves no activations on the device.
@@ -158,7 +163,7 @@ def main() -> None:
         512, args.length, len(devices), work.batch_tokens
     )
     shape = rows, args.length
-    inputs = described((array((*shape, config.hidden), work.working_dtype), array(shape, bool)))
+    inputs = described((array((*shape, config.width), work.working_dtype), array(shape, bool)))
     streams, waiting = store.BOTH if work.recipe.correction else store.QUANTIZED, FromTheHost()
     plain = Inputs(tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs), {})
     batches = [*[engine.Batch(plain, streams)] * 2, engine.Batch(plain, store.BOTH, held_out=True)]

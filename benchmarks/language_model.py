@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.processes import measure
 
-LENGTH, GROUP_SIZE = 512, 64
+LENGTH = 512
 PEER, OURS = ["benchmarks.llm_compressor"], ["jaxcomp", "quantize", "--restart"]
 ARMS = {
     "peer": PEER,
@@ -32,7 +32,7 @@ def command(arm: str, args: argparse.Namespace) -> list[str]:
     if arm != "self-calibrated":
         words += ["--calibration", args.calibration]
     if arm.startswith("peer"):
-        words += ["--dtype", args.peer_dtype, "--group-size", GROUP_SIZE]
+        words += ["--dtype", args.peer_dtype, "--group-size", args.group_size]
     return [str(word) for word in words]
 
 
@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--samples", type=int, default=32, help="windows to calibrate on")
     parser.add_argument("--windows", type=int, nargs="+", default=[32], help="to score, by text")
+    parser.add_argument("--group-size", type=int, default=64, help="the peer's: give it jaxcomp's")
     parser.add_argument("--peer-dtype", choices=["auto", "float32"], default="auto")
     parser.add_argument("--out", type=Path, default=Path("out/language-model"))
     args = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Llama configs, and checkpoints of random weights.
+"""Configs of Llama and its like, and checkpoints of random weights.
 
 python -m benchmarks.llamas FOLDER HIDDEN MLP BLOCKS HEADS KV_HEADS VOCABULARY [TOKENS]
 """
@@ -28,6 +28,19 @@ def config(hidden: int, mlp: int, depth: int, heads: int, kv_heads: int, vocabul
     }
 
 
+def with_experts(dense: dict, experts: int, active: int) -> dict:
+    """A Qwen3-MoE whose experts each have the MLP of a `config`."""
+    return dense | {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "moe_intermediate_size": dense["intermediate_size"],
+        "num_experts": experts,
+        "num_experts_per_tok": active,
+        "norm_topk_prob": True,
+    }
+
+
+QWEN3_235B = with_experts(config(4096, 1536, 94, 64, 4, 151936), 128, 8) | {"head_dim": 128}
 LLAMA_8B = config(4096, 14336, 32, 32, 8, 128256)
 LLAMA_70B = config(8192, 28672, 80, 64, 8, 128256)
 

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 import transformers
 
+from examples import packed_experts
+
+packed_experts.register()  # The peer's Granite does not load without.
+
 
 def load(name: str | Path) -> Any:
     model, keys = transformers.AutoModelForCausalLM.from_pretrained(
