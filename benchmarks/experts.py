@@ -3,7 +3,8 @@
     python -m benchmarks.experts
 
 Tokens, experts per token and the size of an expert are fixed, and the weights are random. The
-passes are all that the engine does for a block but solve. The first block compiles, and is left out.
+passes are all that the engine does for a block but solve. The first block, which compiles, is
+left out.
 """
 
 import argparse

@@ -174,7 +174,7 @@ def load(
     checkpoint = Checkpoint(model, revision)
     apply, params = _Loaded(checkpoint), checkpoint.params()
     if dtype is not None:
-        params = reader.cast(params, dtype)
+        params = reader.cast(params, dtype, but=checkpoint.config.names.exact)
     return Compressed(apply) if checkpoint.is_packed else apply, params
 
 

@@ -130,8 +130,8 @@ class Report:
             yield f"Calibrated on {tokens:,} tokens."
         if counts := [x.tokens for x in self.layers if x.name[-1] == "]" and x.tokens is not None]:
             yield (
-                f"An expert saw from {min(counts):,} to {max(counts):,} of them, and the median "
-                f"{statistics.median_low(counts):,}."
+                f"An expert saw from {min(counts):,} to {max(counts):,} tokens, and the median "
+                f"{statistics.median_low(counts):,}, counting those that also ran as first tokens."
             )
         if (score := self.quality) is not None:
             kind = "held-out" if self._content["quality"]["held_out"] else "calibration"

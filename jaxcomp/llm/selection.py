@@ -41,5 +41,8 @@ def _matching(pattern: str, names: list[str]) -> set[str]:
     except re.error as error:
         raise ValueError(f"The pattern {pattern!r} is not a regular expression: {error}.") from None
     if not found:
-        raise ValueError(f"The pattern {pattern!r} matches no layer. Names are like {names[0]}.")
+        raise ValueError(
+            f"The pattern {pattern!r} matches no layer of the text model, and all else is copied. "
+            f"Names are like {names[0]}."
+        )
     return found

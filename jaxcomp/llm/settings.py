@@ -30,6 +30,7 @@ _FIRST_RELEASE_LENGTH = 128
 _FORWARD_BYTES, _MOST_BATCH_TOKENS = 2**31, 2**15
 # The correction is a regression on a layer's inputs, so it needs a few tokens for each of them.
 _CORRECTED_PER_INPUT, _LEAST_CORRECTED_SHARE = 4, 0.25
+_MOST_OPENINGS = 2**15
 
 
 class Machine(NamedTuple):
@@ -155,6 +156,17 @@ class Job:
             for block in self.config.blocks
         )
         return min(max(_FORWARD_BYTES // each, batching.TOKENS), _MOST_BATCH_TOKENS)
+
+    @property
+    def openings(self) -> int:
+        """The most sequences of one token that are calibrated on beside the text.
+
+        Attention rests on the huge activations of the first position. Where experts make those, a
+        small error can route a first token past them, and the text has only one for each sequence.
+        """
+        if self.recipe.method != "gptq" or not any(each.experts for each in self.config.blocks):
+            return 0
+        return min(self.samples * self.length // 4, _MOST_OPENINGS)
 
     def correction_share(self, tokens: int) -> float:
         """The share of this many calibration tokens that the float model also runs on."""

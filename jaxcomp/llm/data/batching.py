@@ -1,6 +1,7 @@
 """Puts sequences of any lengths into batches of a few shapes."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,6 +40,11 @@ def batches(
                 batch.ids[row, : len(sequence)], batch.mask[row, : len(sequence)] = sequence, True
             result.append(batch)
     return result
+
+
+def openings(sequences: Sequence[Sequence[int]], most: int) -> list[list[int]]:
+    """The first distinct tokens of some sequences, each as a sequence of its own."""
+    return [[token] for token in dict.fromkeys(itertools.chain(*sequences))][:most]
 
 
 def spread(batches: Sequence[Tokens], share: float) -> set[int]:

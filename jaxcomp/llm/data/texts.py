@@ -119,6 +119,7 @@ def _windows(
     document: Document, tokenizer: Tokenizer, expected: int, length: int
 ) -> Iterator[list[int]]:
     file, text, ids, done = document.text(), "", list[int](), 0
+    length -= len(tokenizer.opening)
     while True:
         more = file.read(max(len(text), 6 * (expected * length + _MARGIN)))
         if "\0" in more:
@@ -127,7 +128,7 @@ def _windows(
             text += more
             ids = tokenizer.encode(text)
         while done + length <= len(ids) - (_MARGIN if more else 0):
-            yield ids[done : done + length]
+            yield tokenizer.opening + ids[done : done + length]
             done += length
         if not more:
             return

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat templates, which are transformers' own."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ class Tokenizer:
     Attributes:
       first: the token that a document follows, if the model names one.
       start: the text of the start token, if the tokenizer has one.
+      opening: the tokens that a window of plain text must begin with. Most models need none.
       stops: the tokens that end an answer.
       has_template: whether it can read conversations.
     """
@@ -38,6 +40,7 @@ class Tokenizer:
 
         self.first = next(iter(named("bos") + named("eos")), None)
         self.start: str | None = codec.bos_token
+        self.opening = named("bos")[:1] if checkpoint.config.needs_start else []
         self.stops = frozenset(named("eos"))
         found = codec.chat_template or source.json("chat_template.json").get("chat_template")
         if isinstance(found, list):
@@ -90,6 +93,13 @@ class Tokenizer:
         except Exception as error:  # A template can raise anything.
             raise ValueError(f"The model's chat template failed: {_brief(error)}.") from None
         return self._checked(ids)
+
+    def starts(self) -> list[int]:
+        """The tokens that a document and a conversation begin with, as far as they are known."""
+        found = [] if self.first is None else [self.first]
+        with contextlib.suppress(ValueError):
+            found += self.encode_chat([{"role": "user", "content": "."}])[:1]
+        return found
 
     def pieces(self, ids: Sequence[int]) -> list[str | None]:
         """Returns each id's entry in the vocabulary, or None if it has none."""

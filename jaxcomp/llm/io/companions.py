@@ -22,6 +22,7 @@ _FORMATS = (
 _WEIGHTS = [f"*.{suffix}{index}" for suffix in _FORMATS for index in ("", ".index*.json")]
 # An adapter's config would make transformers look for weights that are not copied.
 _NEVER = "config.json", REPORT, ADAPTER
+_PROCESSORS = "*processor_config.json"
 # A module of sentence-transformers, such as 2_Dense, which has weights of its own.
 _MODULE = re.compile(r"\d+_\w+")
 # A local folder may also hold its owner's data, logs and keys, so there only known kinds count.
@@ -40,15 +41,21 @@ _PRIVATE = re.compile(
 
 
 def of(checkpoint: Checkpoint, excluded: Collection[Path]) -> dict[str, Path]:
-    """Those of its base model, and over them an adapter's tokenizer and generation settings."""
+    """Those of its base model, and over them an adapter's tokenizer, processor and settings."""
     base, own = checkpoint.base, checkpoint.source
     found = find(base, excluded)
-    if checkpoint.tokenizer_source is not base:
+    if own is base:
+        return found
+    own.fetch([_PROCESSORS])
+    newer = {
+        x.as_posix(): own.folder / x for x in (*own.essentials(), *own.essentials([_PROCESSORS]))
+    }
+    if checkpoint.tokenizer_source is own:
         stale = {path.as_posix() for path in base.essentials([*TOKENIZER, "tekken.json"])}
+        if not any("chat_template" in name for name in newer):
+            stale.discard("chat_template.json")  # It is the processor's, and not the tokenizer's.
         found = {name: path for name, path in found.items() if name not in stale}
-    if own is not base:
-        found |= {path.as_posix(): own.folder / path for path in own.essentials()}
-    return found
+    return found | newer
 
 
 def find(source: Source, excluded: Collection[Path]) -> dict[str, Path]:

@@ -46,8 +46,9 @@ class CompressedTensorsWriter(DenseWriter):
 
         def targets(layer: str) -> Iterator[str]:
             name = self._renamed(f"{layer}.weight").removesuffix(".weight")
-            # AutoModel names its layers without the first prefix.
-            for each in dict.fromkeys([name, name.partition(".")[2] if spec.bare else name]):
+            # AutoModel has no first prefix, and AutoModelForCausalLM may build no tower.
+            bare = name.partition(".")[2] if spec.bare else name
+            for each in dict.fromkeys([name, bare, name.replace(spec.names.root, "model.")]):
                 if layer in stacks:
                     yield f"re:{re.escape(expert_layouts.of_expert(each, 'N'))}$".replace(
                         "N", r"\d+"

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcomp.llm.io import expert_layouts, reader
+from jaxcomp.llm.io import derived, expert_layouts, reader
 from jaxcomp.llm.io.derived import Lazy
 from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.io.safetensors import Tensor
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.models.dense import Flat, Leaf
 from jaxcomp.llm.models.experts import Experts, Fused
@@ -60,9 +59,9 @@ class DenseWriter:
         return kept
 
     def write_ends(self, tensors: Mapping[str, np.ndarray]) -> None:
-        copied = self._checkpoint.copied.items()
-        unread = {name: x.mapped() if isinstance(x, Tensor) else x.read() for name, x in copied}
-        self._staging.write_shard(0, {**tensors, **unread})
+        with self._staging.scratch() as file:
+            copied = derived.mapped(self._checkpoint.copied, file)
+            self._staging.write_shard(0, {**tensors, **copied})
 
     def rescaled(self, params: Flat) -> Flat:
         return params

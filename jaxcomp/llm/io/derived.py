@@ -1,8 +1,8 @@
 """Tensors that are computed from stored ones, and only when they are read."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -69,3 +69,17 @@ def equal(a: Lazy, b: Lazy) -> bool:
 def size(tensor: Lazy) -> int:
     """The bytes that it takes once it is read."""
     return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def mapped(tensors: Mapping[str, Lazy], scratch: BinaryIO) -> dict[str, np.ndarray]:
+    """Returns them all without filling memory. Derived ones are first written to an empty file."""
+    computed = {name: x for name, x in tensors.items() if isinstance(x, Derived)}
+    for tensor in computed.values():
+        scratch.write(tensor.read().tobytes())
+    scratch.flush()
+    found = {name: x.mapped() for name, x in tensors.items() if isinstance(x, Tensor)}
+    rest = np.memmap(scratch, np.uint8, "r") if computed else np.empty(0, np.uint8)
+    for name, tensor in computed.items():
+        own, rest = np.split(rest, [size(tensor)])
+        found[name] = own.view(tensor.dtype).reshape(tensor.shape)
+    return found

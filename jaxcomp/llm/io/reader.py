@@ -287,12 +287,17 @@ def _compare(
             raise ValueError(f"{problem} {name} is {actual.dtype}.")
 
 
-def cast(params: Params, dtype: DTypeLike) -> Params:
-    """Changes the dtype of float weights, and the one that packed weights expand to."""
+def cast(params: Params, dtype: DTypeLike, but: tuple[str, ...] = ()) -> Params:
+    """Changes the dtype of float weights, and the one that packed weights expand to.
+
+    Those whose dotted names end in one of `but` stay as they are.
+    """
 
     def one(leaf: Leaf) -> Leaf:
         if isinstance(leaf, QuantizedArray):
             return dataclasses.replace(leaf, dtype=np.dtype(dtype))
         return leaf.astype(dtype)
 
-    return paths.replace(params, {name: one(leaf) for name, leaf in paths.flatten(params).items()})
+    leaves = paths.flatten(params).items()
+    changed = {name: one(x) for name, x in leaves if not name.replace("/", ".").endswith(but)}
+    return paths.replace(params, changed)

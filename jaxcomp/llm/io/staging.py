@@ -5,9 +5,10 @@ import errno
 import json
 import re
 import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -119,6 +120,10 @@ class Staging:
         for name in {*names} - kept:
             (self._folder / name).unlink()
         files.prune_parents(self._folder, recorded)
+
+    def scratch(self) -> BinaryIO:
+        """A nameless file on the same disk."""
+        return tempfile.TemporaryFile(dir=self._records)
 
     def write_shard(
         self,

@@ -1,6 +1,7 @@
 """Sorts a loaded model's params into shards, and refuses those that its folder cannot express."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -98,11 +99,13 @@ def _compare(leaves: Flat, shapes: Mapping[str, tuple[int, ...]], packable: set[
             )
         if leaf.dtype not in _FLOATS:
             raise ValueError(f"{name} is {leaf.dtype}, not float32, bfloat16 or float16.")
-        if isinstance(leaf, QuantizedArray) and name not in packable:
-            raise ValueError(
-                f"{name} is packed, and only a block's dense layers and experts can be stored so. "
-                f"Give jaxcomp.quantize exclude={name!r}, or use jaxcomp.save."
-            )
+    packed = (name for name, leaf in leaves.items() if isinstance(leaf, QuantizedArray))
+    if wrong := [name for name in packed if name not in packable]:
+        patterns = sorted({re.sub(r"/\d+/", "/*/", name) for name in wrong})
+        raise ValueError(
+            f"{wrong[0]} is packed, and only a block's dense layers and experts can be stored so. "
+            f"Give jaxcomp.quantize exclude={patterns!r}, or use jaxcomp.save."
+        )
 
 
 def _formats(weights: Mapping[str, QuantizedArray]) -> dict[str, Format]:

@@ -38,6 +38,7 @@ class Pipeline:
     first, and then the held-out ones, which ride along in both models to be scored at the end.
 
     Args:
+      starts: the tokens that the model's prompts begin with.
       rooms: the bytes of each device's activations that may wait on it, and on its host.
       devices: those of all hosts.
       writer: host 0's, or None on the others.
@@ -49,6 +50,7 @@ class Pipeline:
         checkpoint: Checkpoint,
         data: Calibration,
         *,
+        starts: list[int],
         rooms: tuple[int, int],
         devices: list[jax.Device],
         space: Workspace,
@@ -60,10 +62,12 @@ class Pipeline:
         self._cluster = Cluster(devices[: job.shards])
         self._is_scored = checkpoint.predicts and any(len(sequence) > 1 for sequence in data.check)
         # Even without any text, there must be a batch to find the layers with.
-        fitted, checked = (
+        alone = batching.openings([starts, *data.sequences], job.openings)
+        openings, texts, checked = (
             batching.batches(each, max(map(len, each), default=1), job.shards, job.batch_tokens)
-            for each in (data.sequences, data.check or [[0]])
+            for each in (alone, data.sequences, data.check or [[0]])
         )
+        fitted = texts + openings
         self._tokens, self._batches = fitted + checked, list[Batch]()
         corrected = batching.spread(fitted, job.correction_share(sum(map(len, data.sequences))))
         for number, (ids, mask) in enumerate(self._tokens):

@@ -111,11 +111,13 @@ def quantize(
                     data = _own_text(
                         job, planned, checkpoint, tokenizer, space, options.seed, track
                     )
+            starts = tokenizer.starts() if job.openings else []
             del tokenizer
             pipeline = Pipeline(
                 job,
                 checkpoint,
                 data,
+                starts=starts,
                 rooms=(planned.schedule.device_room, planned.schedule.host_room),
                 devices=devices,
                 space=space,
@@ -167,7 +169,9 @@ def _require_disk(
     used = sum(path.lstat().st_size for path in space.folder.rglob("*"))
     needed = planned.disk_bytes - (planned.output_bytes if jax.process_index() else 0) - used
     needed += sum(path.stat().st_size for path in copied.values())
-    needed += 0 if jax.process_index() else sum(map(derived.size, checkpoint.copied.values()))
+    if jax.process_index() == 0:  # A tensor that is expanded goes through a scratch file.
+        unread = checkpoint.copied.values()
+        needed += sum(derived.size(x) * (1 + isinstance(x, derived.Derived)) for x in unread)
     if (free := shutil.disk_usage(space.folder).free) < needed:
         raise OSError(
             f"The result and its progress need {needed / 1e6:,.1f} MB, but the disk of "

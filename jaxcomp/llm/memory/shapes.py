@@ -77,16 +77,17 @@ def outer_weights(spec: Spec) -> int:
 
 
 def tokens(job: Job) -> Tokens:
-    def batches(sequences: int) -> tuple[int, int]:
+    def batches(sequences: int, length: int = job.length) -> tuple[int, int]:
         """How many there are, and the tokens in each."""
-        rows = batching.rows_per_device(sequences, job.length, job.shards, job.batch_tokens)
+        rows = batching.rows_per_device(sequences, length, job.shards, job.batch_tokens)
         rows *= job.shards
-        return -(-sequences // rows), rows * job.length
+        return -(-sequences // rows), rows * length
 
     (count, size), (checks, check_size) = batches(job.samples), batches(calibration.HELD_OUT)
+    share, openings = job.correction_share(job.samples * job.length), batches(job.openings, 1)
     return Tokens(
-        calibration=count * size,
-        corrected=math.ceil(job.correction_share(job.samples * job.length) * count) * size,
+        calibration=count * size + math.prod(openings),
+        corrected=math.ceil(share * count) * size + math.ceil(share * openings[0]) * openings[1],
         held_out=checks * check_size,
         batch=max(size, check_size) // job.shards,
     )

@@ -30,6 +30,7 @@ class Names:
     Attributes:
       root: the prefix of all but the head. A model that was saved without its head lacks it.
       derived: the endings of tensors that some checkpoints store, but that the config determines.
+      exact: the endings of tensors that are never rounded to a narrower dtype.
       aliases: regular expressions for other names that tensors may have, and their replacements.
     """
 
@@ -39,6 +40,7 @@ class Names:
     norm: str = "model.norm"
     head: str = "lm_head"
     derived: tuple[str, ...] = ("rotary_emb.inv_freq",)
+    exact: tuple[str, ...] = ()
     aliases: tuple[tuple[str, str], ...] = ()
 
 
@@ -70,6 +72,7 @@ class Architecture:
       logits: makes the part after the head.
       layer_types: the values that the config's `layer_types` may hold.
       only: for some keys, the one value that is supported, or `...` for any.
+      needs_start: whether it predicts badly in a sequence that lacks the start token.
       twin: makes what a model with packed experts is written as, if transformers needs that.
     """
 
@@ -82,5 +85,6 @@ class Architecture:
     layer_types: tuple[str, ...] = (FULL,)
     only: Mapping[str, object] = dataclasses.field(default_factory=dict)
     tokenizer: TokenizerClass = dataclasses.field(default_factory=TokenizerClass)
+    needs_start: bool = False
     twin: Callable[[Config], Twin | None] = lambda _: None
     names: Names = dataclasses.field(default_factory=Names)

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.llm.models.architecture import Architecture
+from jaxcomp.llm.models.architecture import Architecture, Names
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.config import Config
 from jaxcomp.llm.models.dense import Params, Shapes, lookup
@@ -97,5 +97,6 @@ DEEPSEEK_V3 = Architecture(
         "routed_scaling_factor": 2.5,
     },
     block=_block,
+    names=Names(exact=(_BALANCE,)),
     only={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
 )

@@ -68,6 +68,7 @@ GEMMA2 = Architecture(
     norm=OffsetNorm.read,
     logits=lambda config: Logits(cap=config.optional("final_logit_softcapping")),
     layer_types=(FULL, SLIDING),
+    needs_start=True,
 )
 GEMMA3 = dataclasses.replace(
     GEMMA2,

@@ -1,5 +1,6 @@
 """Checkpoints that hold a text model beside a vision or audio tower, which is only copied."""
 
+import dataclasses
 from typing import NamedTuple
 
 from jaxcomp.llm.models.architecture import ALWAYS_GENERIC, Names, TokenizerClass
@@ -20,15 +21,22 @@ class Multimodal(NamedTuple):
     tokenizer: TokenizerClass = TokenizerClass()
 
     def names(self, text: Names) -> Names:
-        """As transformers names the modules. Earlier versions put the head in the text model."""
+        """As transformers names the modules. Its checkpoints and adapters may have other names."""
         root = f"model.{self.module}."
-        earlier = (rf"^{self.module}\.(?=lm_head)", ""), (rf"^{self.module}\.(model\.)?", root)
-        return Names(
+        aliases = (
+            (rf"^{self.module}\.(?=lm_head)", ""),
+            (rf"^{self.module}\.(model\.)?", root),
+            (r"^model\.(?=(layers|embed_tokens|norm)\.)", root),
+            (r"^(model\.)?vision_tower\.(vision_model\.)?", "vision_tower."),
+            (r"^model\.(?=multi_modal_projector)", ""),
+        )
+        return dataclasses.replace(
+            text,
             root=root,
             embedding=f"{root}embed_tokens",
             blocks=f"{root}layers",
             norm=f"{root}norm",
-            aliases=earlier + tuple(each for each in text.aliases if not each[0].startswith("^")),
+            aliases=aliases + tuple(each for each in text.aliases if not each[0].startswith("^")),
         )
 
 

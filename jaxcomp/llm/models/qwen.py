@@ -82,6 +82,7 @@ QWEN3 = dataclasses.replace(
     tokenizer=TokenizerClass("Qwen2Tokenizer"),
     defaults={**QWEN2.defaults, "head_dim": 128},
     block=lambda config, index: _qwen3(config, _window(config, index), GatedMLP.read(config)),
+    only={"use_qk_norm": ...},  # Qwen3-Coder states it. The norms are there either way.
 )
 QWEN3_MOE = Architecture(
     model_type="qwen3_moe",
@@ -99,12 +100,14 @@ QWEN3_MOE = Architecture(
         "num_experts_per_tok": 8,
     },
     block=_moe,
+    only=QWEN3.only,
 )
 _VL = {"max_position_embeddings": 128000, "rope_theta": 500_000}
 QWEN3_VL = Architecture(
     model_type="qwen3_vl_text",
     defaults={**QWEN3.defaults, **_VL},
     block=lambda config, _: _qwen3(config, None, GatedMLP.read(config)),
+    only=QWEN3.only,
 )
 QWEN3_VL_MOE = Architecture(
     model_type="qwen3_vl_moe_text",
@@ -120,5 +123,5 @@ QWEN3_VL_MOE = Architecture(
         "num_experts_per_tok": 4,
     },
     block=_vl_moe,
-    only={"norm_topk_prob": True},
+    only={**QWEN3.only, "norm_topk_prob": True},
 )

@@ -76,7 +76,7 @@ QWEN3_5 = Architecture(
     norm=OffsetNorm.read,
     layer_types=(FULL, "linear_attention"),
     names=Names(aliases=((r"^model\.language_model\.", "model."),)),
-    only={"attn_output_gate": True},
+    only={**qwen.QWEN3.only, "attn_output_gate": True},
 )
 QWEN3_5_MOE = dataclasses.replace(
     QWEN3_5,

@@ -26,7 +26,8 @@ class Spec:
       bare: whether it was saved as a base model, which needs no head.
       start: the part before the first block.
       norm: the one before the head.
-      twin: see `Architecture`.
+      needs_start: see `Architecture`.
+      twin: the same.
     """
 
     tied: bool
@@ -38,6 +39,7 @@ class Spec:
     logits: Logits
     names: Names
     tokenizer: TokenizerClass
+    needs_start: bool
     twin: Twin | None = dataclasses.field(compare=False)
 
     @property
@@ -145,5 +147,6 @@ def parse(given: Json) -> Spec:
         logits=architecture.logits(config),
         names=names if whole is None else whole.names(names),
         tokenizer=(whole or architecture).tokenizer,
+        needs_start=architecture.needs_start,
         twin=architecture.twin(config) if whole is None and not bare else None,
     )

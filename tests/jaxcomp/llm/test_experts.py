@@ -46,9 +46,10 @@ def whole(model):
 
 def test_an_expert_without_tokens_is_quantized_and_reported(model, whole):
     rows = {row["name"]: row for row in tiny_llm.report(whole)["layers"]}
+    openings = len({*tiny_llm.TEXT[: 4 * 64], "<s>"})
     for layer in ("gate", "up", "down"):
         own = [rows[f"model.layers.0.mlp.experts.{layer}_proj[{i}]"] for i in range(4)]
-        assert sum(row["tokens"] for row in own) == 2 * 4 * 64
+        assert sum(row["tokens"] for row in own) == 2 * (4 * 64 + openings)
         assert own[3]["tokens"] == 0 and "it saw 0 tokens" in own[3]["note"]
     exact, packed = (jaxcomp.llm.load(each)[1]["layers"][0]["mlp"] for each in (model, whole))
     np.testing.assert_array_equal(packed["router"]["weight"], exact["router"]["weight"])
@@ -137,7 +138,7 @@ def test_a_loaded_model_trains_with_quantizers_and_is_saved(model, whole, tmp_pa
 
 QWEN3_235B = {
     **{"model_type": "qwen3_moe", "hidden_size": 4096, "num_hidden_layers": 94, "head_dim": 128},
-    **{"num_attention_heads": 64, "moe_intermediate_size": 1536},
+    **{"num_attention_heads": 64, "moe_intermediate_size": 1536, "use_qk_norm": True},
 }
 
 
@@ -146,9 +147,9 @@ QWEN3_235B = {
 )
 def test_plans_count_every_expert_and_share_them_out(tmp_path, config, weights):
     (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
-    one, eight = (jaxcomp.llm.plan(tmp_path, platform="gpu", devices=n) for n in (1, 8))
-    output = next(term.bytes for term in eight.terms if term.name == "output")
-    assert output == pytest.approx(weights * (4 + 16 / 128) / 8, 0.04)
+    given = {"platform": "gpu", "calibration": "unread.txt"}
+    one, eight = (jaxcomp.llm.plan(tmp_path, devices=n, **given) for n in (1, 8))
+    assert eight.output_bytes == pytest.approx(weights * (4 + 16 / 128) / 8, 0.04)
     assert eight.fits and "experts" in eight.explain()
     hessians = [
         max(term.bytes for term in each.terms if "Hessian" in term.name) for each in (one, eight)

@@ -43,6 +43,8 @@ def test_block_scaled_fp8(tmp_path):
         rows, columns = tensors[name].shape
         tensors[f"{name}_scale_inv"] = (1 + torch.rand(rows // 8, columns // 16)) / 200
         tensors[name] = (100 * tensors[name]).to(torch.float8_e4m3fn)
+    draft = {key.replace("layers.1", "layers.2"): x for key, x in tensors.items() if "1.s" in key}
+    tensors |= {key: x.clone() for key, x in draft.items()}
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [8, 16]}
     rewrite(folder, tensors, quantization_config=settings)
     expanded = transformers.AutoModelForCausalLM.from_pretrained(
@@ -51,7 +53,24 @@ def test_block_scaled_fp8(tmp_path):
     exact = expanded(torch.tensor(TOKENS)).logits.detach().numpy()
     assert_close(our_logits(folder), exact)
     families.quantize(folder, tmp_path / "out", scheme="w8a16")
-    assert np.median(abs(their_logits(tmp_path / "out") - exact)) < 0.05 * np.std(exact)
+    assert np.median(abs(our_logits(tmp_path / "out") - exact)) < 0.05 * np.std(exact)
+    copied = files.load_file(tmp_path / "out" / "model-00001-of-00003.safetensors")
+    original = expanded.model.layers[1].self_attn.k_proj.weight.detach()
+    assert_close(copied["model.layers.2.self_attn.k_proj.weight"], original, 1e-6)
+
+
+def test_a_multimodal_result_also_loads_as_its_text_model(tmp_path):
+    model, out = families.write(tmp_path / "model", CONFIGS["qwen3_5 vision"]), tmp_path / "out"
+    jaxcomp.llm.quantize(model, out, scheme="w8a16", method="rtn", ignore=["0.mlp.*"])
+    alone, info = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not info["missing_keys"]
+    assert_close(alone(torch.tensor(TOKENS)).logits.detach(), their_logits(out))
+
+
+def test_the_balance_of_a_router_is_never_rounded(tmp_path):
+    model = families.write(tmp_path, CONFIGS["deepseek_v3"])
+    gate = jaxcomp.llm.load(model, dtype="bfloat16")[1]["layers"][1]["mlp"]["gate"]
+    assert (gate["weight"].dtype, gate["e_score_correction_bias"].dtype) == ("bfloat16", "float32")
 
 
 def test_mxfp4(tmp_path):
@@ -95,18 +114,24 @@ def write_adapter(folder, name, **settings):
         ("qwen3_moe", {"target_modules": "all-linear"}),
         ("mixtral", {"target_modules": "all-linear"}),
         ("gpt_oss", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
-        ("idefics3", {"target_modules": ["q_proj"]}),
+        ("mistral3", {"target_modules": "all-linear"}),
+        ("gemma3 vision", {"target_modules": ["q_proj"]}),
     ],
 )
 def test_an_adapter_is_merged(tmp_path, name, settings):
     adapter, expected = write_adapter(tmp_path, name, **settings)
     merged = jaxcomp.llm.save(tmp_path / "merged", *jaxcomp.llm.load(adapter))
     assert_close(their_logits(merged), expected)
+    theirs = peft.PeftModel.from_pretrained(their_model(tmp_path / "base"), adapter)
+    assert_close(*(x.state_dict() for x in (their_model(merged), theirs.merge_and_unload())))
 
 
 def test_an_adapter_is_quantized_or_refused_by_name(tmp_path):
     adapter, exact = write_adapter(tmp_path, "llama")
+    for folder in ("base", "adapter"):
+        (tmp_path / folder / "preprocessor_config.json").write_text(json.dumps({"of": folder}))
     families.quantize(adapter, tmp_path / "out", scheme="w8a16")
+    assert "adapter" in (tmp_path / "out" / "preprocessor_config.json").read_text()
     assert np.std(their_logits(tmp_path / "out") - exact) < 0.05 * np.std(exact)
     assert not [*(tmp_path / "out").glob("adapter*")]
     settings = json.loads((path := adapter / "adapter_config.json").read_text())

@@ -121,7 +121,11 @@ def test_a_quantized_folder_is_saved_as_it_was_loaded(tmp_path):
     [
         (UP, lambda: np.ones((48, 64), np.float32), "A pruned model"),
         (UP, lambda: np.ones((64, 64), np.int8), "is int8"),
-        ("embed_tokens/weight", lambda: packed(GROUPED, (96, 64)), "exclude='embed_tokens/weight'"),
+        (
+            "embed_tokens/weight",
+            lambda: packed(GROUPED, (96, 64)),
+            "exclude=.'embed_tokens/weight'",
+        ),
         (UP, lambda: dataclasses.replace(packed(GROUPED), rows=(1,)), "up_proj cannot be stored"),
         (UP, lambda: packed(Format(INT4, "channel", "token")), "up_proj cannot .* 8-bit"),
         (
@@ -205,7 +209,7 @@ def test_codes_that_straddle_words_are_those_of_compressed_tensors(bits):
     scheme = Format(Grid(bits), "channel", symmetric=False)
     weight = packed(scheme, (32, 96))
     tensors = compressed_tensors.to_tensors(scheme, weight)
-    for part, shape in compressed_tensors.shapes(scheme, 32, 96).items():
+    for part, shape in compressed_tensors.shapes(scheme, (32, 96)).items():
         assert tensors[part].shape == tuple(size or 1 for size in shape)
     codes = np.asarray(jax.jit(QuantizedArray.codes)(weight), np.int8)
     for part, values, axis in (("weight_packed", codes, 1), ("weight_zero_point", weight.zero, 0)):

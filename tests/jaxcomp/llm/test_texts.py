@@ -340,3 +340,12 @@ def test_bad_python_data_is_named(tokenizer, monkeypatch, data, message):
     monkeypatch.setattr(texts, "_MOST_EMPTY", 99)
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         texts.read(data, tokenizer, 3, 10)
+
+
+def test_gemma_starts_every_window_with_its_start_token(tmp_path):
+    model = tiny_llm.write(tmp_path / "model", model_type="gemma2")
+    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    own = Tokenizer(Checkpoint(model))
+    windows = texts.read(model / "text.txt", own, 3, 10, None)
+    assert [(len(ids), ids[0]) for ids in windows] == [(10, 0)] * 3
+    assert "".join(map(own.decode, windows)) == tiny_llm.TEXT[:27]

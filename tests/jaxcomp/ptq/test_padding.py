@@ -104,7 +104,11 @@ def sums(apply, params, batches, masks):
             live |= made
             product = stage.readers.products[0]
             count = len(product.data)
-            x = np.asarray(jax.jit(product.tokens)(*data[:count]))
+            if product.is_routed:
+                x, experts, _ = jax.jit(product.routed)(*data[:count])
+                x = np.asarray(x[:, 0]) * (np.asarray(experts) == np.arange(2)[:, None, None])
+            else:
+                x = np.asarray(jax.jit(product.tokens)(*data[:count]))
             x = x * np.asarray(data[count])[..., None] if masks else x
             old = found.get(stage.keys[0], (0, 0))
             found[stage.keys[0]] = old[0] + x.swapaxes(1, 2) @ x, old[1] + x.any(2).sum()

@@ -76,10 +76,10 @@ def test_the_correction_is_the_least_squares_fit_to_the_float_outputs(projected)
     noisy = X + 0.5 * normal(3, *X.shape)
     sums = (W.T if projected else np.eye(N, dtype=np.float32)) @ (X - noisy).T @ noisy
     moments = Moments([(noisy.T @ noisy)[None]], np.ones((1, N)), np.float32([400]))
-    hessian, _ = gptq.factor(recipe, moments, 0, None, 1e-6)
+    hessian, _ = gptq.factor(recipe, moments, None, 1e-6)
     best = np.linalg.lstsq(noisy, X @ W)[0]
     assert abs(best - W).max() > 0.5
-    shift, _ = correction.regress(moments, Drift(sums[None], moments.tokens, projected), 0, 1e-6)
+    shift, _ = correction.regress(moments, Drift(sums[None], moments.tokens, projected), 1e-6)
     (rounded,), _ = gptq.solve(recipe, recipe.format, [W.T], None, hessian, shift)
     values = to_values(to_codes(rounded.words, recipe.format.grid, N), rounded.scale, None)
     np.testing.assert_allclose(values.T, best, atol=0.04)

@@ -79,14 +79,14 @@ def test_only_the_finished_sums_cross_between_devices():
     up = Tracer(mlp).trace(PARAMS, Inputs((x,), {})).weights.by_leaf()["up"]
     with jax.set_mesh(mesh_of(AxisType.Auto)):
         split = functools.partial(jax.device_put, device=P(("data", "model")))
-        arguments = statistics._Tokens(up, up), statistics.no_moments(1, 32), [split(x)]
+        arguments = statistics.Tokens(up, up), statistics.no_moments(1, 32), [split(x)]
         assert not collectives(statistics.add_moments, *arguments)
         sums = statistics.add_moments(*arguments)
         crossing = collectives(statistics.combined, sums, None)
         assert sum("32,32]" in shape for shape, _ in crossing) == 1
         moments = statistics.combined(sums, None).moments
         np.testing.assert_allclose(moments.strips[0][0], x.T @ x, atol=1e-4)
-        hessian, _ = gptq.factor(recipe, moments, 0, None, 0.01)
+        hessian, _ = gptq.factor(recipe, moments, None, 0.01)
         arguments = recipe, recipe.format, [split(PARAMS["up"].T)], None, hessian, None
         # Only the errors for the report, which are scalars.
         assert all("[]" in shape for shape, _ in collectives(gptq.solve, *arguments))
