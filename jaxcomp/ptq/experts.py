@@ -1,7 +1,6 @@
 """The statistics of experts, each from its own tokens, and a prior for those that have few."""
 
 import dataclasses
-import os
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +12,13 @@ from jaxcomp.ptq.segments import Readers
 from jaxcomp.ptq.statistics import Drift, Moments, Tokens, Totals
 
 # Every expert is given this many tokens of the prior for each of its inputs.
-PRIOR_TOKENS = float(os.environ.get("PRIOR", 0.25))
-GATES = float(os.environ.get("GATES", 1))
-POOL = int(os.environ.get("POOL", 1))
-CORR = os.environ.get("CORR", "ud")
+PRIOR_TOKENS = 0.25
 
 
 class ExpertStatistics:
     """`Statistics` for a routed product. Each device keeps the sums of its own experts."""
 
     def __init__(self, product: Product, meshes: sharding.Meshes, corrects: bool) -> None:
-        corrects = corrects and ("u" if product.shares_tokens else "d") in CORR
         self._shape, self._meshes, self._corrects = product.shape, meshes, corrects
         self._totals: Totals | None = None
 
@@ -52,7 +47,7 @@ def _routed(tokens: Tokens, data: list[jax.Array], marked: list[jax.Array]) -> R
     x, chosen, gates = tokens.product.routed(*data[:count])
     if marked[count:]:
         chosen = jnp.where(marked[-1].reshape(x.shape[:-1]), chosen, -1)
-    return Routed(x, chosen, abs(gates) ** GATES)
+    return Routed(x, chosen, abs(gates))
 
 
 @jax.jit(static_argnums=0, donate_argnums=1)
@@ -100,26 +95,17 @@ def add_drift(
     return sharding.by_experts(on_device, total, routed, error)
 
 
-def pooled(totals: Totals) -> Totals:
-    """The sums over all experts, as a stack of one."""
-    return jax.tree.map(lambda x: sharding.replicate(x.sum(0, keepdims=True)), totals)
-
-
-def with_prior(own: Totals, pool: Totals | None) -> Totals:
+def with_prior(own: Totals) -> Totals:
     """Adds the prior to the sums of one expert, so that few tokens are not over-fitted.
 
-    Experts that read the same features borrow from the `pool` of all. Otherwise the prior is that
-    features are uncorrelated, equally strong, and have no inherited error.
+    The prior is that features are uncorrelated, equally strong, and have no inherited error.
     """
     (strips, absmax, tokens), drift = own
-    added = PRIOR_TOKENS * absmax.shape[-1] + 1e-3
-    if pool is None or not POOL:
-        level = statistics.diagonal([strip[0] for strip in strips]).mean() / tokens[0]
-        level = jnp.where(tokens[0] > 0, level, 1)
-        strips = [x + added * level * jnp.eye(x.shape[1], x.shape[2]) for x in strips]
-        if drift is not None:
-            grown = drift.tokens * (1 + added / jnp.maximum(tokens, 1))
-            drift = dataclasses.replace(drift, tokens=grown)
-        return Totals(Moments(strips, absmax, tokens + added), drift)
-    share = added / jnp.maximum(pool.moments.tokens[0], 1)
-    return jax.tree.map(lambda x, everyone: x + share * everyone, own, pool)
+    added = PRIOR_TOKENS * absmax.shape[-1]
+    level = statistics.diagonal([strip[0] for strip in strips]).mean() / tokens[0]
+    level = jnp.where(tokens[0] > 0, level, 1)
+    strips = [x + added * level * jnp.eye(x.shape[1], x.shape[2]) for x in strips]
+    if drift is not None:
+        grown = drift.tokens * (1 + added / jnp.maximum(tokens, 1))
+        drift = dataclasses.replace(drift, tokens=grown)
+    return Totals(Moments(strips, absmax, tokens + added), drift)

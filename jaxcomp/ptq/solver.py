@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.layers.matmul import Product
+from jaxcomp.graph.layers.matmul import ROUTED, Product
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.numerics import formats
 from jaxcomp.numerics.formats import Format
@@ -185,8 +185,8 @@ class Solver:
             if count == 1:
                 solved = stacks.solve_one(recipe, format_, matrices, factors, prepared)
             else:
-                prior = stacks.prior_of(product)
-                solved = stacks.solve(recipe, format_, matrices, totals, tokens, prior)
+                has_prior = product.node.primitive == ROUTED
+                solved = stacks.solve(recipe, format_, matrices, totals, tokens, has_prior)
             if not solved.outcome.is_finite.all():
                 fallbacks.refuse_non_finite(named)
             for place, key in enumerate(keys):

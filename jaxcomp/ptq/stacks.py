@@ -4,21 +4,18 @@ Each device takes its own matrices, and solves as many of them side by side as s
 """
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.layers.matmul import ROUTED, Product
 from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq import correction, experts, fallbacks, gptq, sharding
 from jaxcomp.ptq.gptq import Outcome, Rounded
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.statistics import Totals
 
-# What stands in for the tokens that a matrix lacks. See `experts.with_prior`.
-Prior = Literal["pooled", "uncorrelated"] | None
 # The numbers in the weights and Hessians that are solved side by side. A CPU's stay in its cache.
 _AT_ONCE_ON_A_CPU, _AT_ONCE = 2**19, 2**27
 
@@ -35,12 +32,6 @@ def at_once(platform: str, count: int, outputs: int, inputs: int) -> int:
     """How many of a device's `count` matrices it solves side by side. It divides `count`."""
     most = (_AT_ONCE_ON_A_CPU if platform == "cpu" else _AT_ONCE) // (inputs * (inputs + outputs))
     return max(n for n in range(1, min(max(most, 1), count) + 1) if count % n == 0)
-
-
-def prior_of(product: Product) -> Prior:
-    if product.node.primitive != ROUTED:
-        return None
-    return "pooled" if product.shares_tokens else "uncorrelated"
 
 
 def solve_one(
@@ -62,15 +53,15 @@ def solve(
     weights: list[jax.Array],
     totals: Totals | None,
     tokens: np.ndarray,
-    prior: Prior,
+    has_prior: bool,
 ) -> Solved:
     """Rounds [stack, outputs, inputs] weights that read one tensor, of which each saw `tokens`."""
     inputs = weights[0].shape[-1]
-    chosen = [fallbacks.first(recipe, totals, int(n), inputs, prior is not None) for n in tokens]
+    chosen = [fallbacks.first(recipe, totals, int(n), inputs, has_prior) for n in tokens]
     while True:
         damping = np.array([each.damping for each in chosen], np.float32)
         usable = np.array([each.has_hessian for each in chosen])
-        rounded, *results = solve_all(recipe, format_, prior, weights, totals, damping, usable)
+        rounded, *results = solve_all(recipe, format_, has_prior, weights, totals, damping, usable)
         outcome, factored = jax.device_get(results)
         if (factored.astype(bool) | ~usable).all():
             return Solved(rounded, outcome, chosen)
@@ -81,7 +72,7 @@ def solve(
 def solve_all(
     recipe: Recipe,
     format_: Format,
-    prior: Prior,
+    has_prior: bool,
     weights: list[jax.Array],
     totals: Totals | None,
     damping: jax.Array,
@@ -90,14 +81,14 @@ def solve_all(
     """Also returns whether each Hessian could be factored. One not `usable` is the identity."""
     platform = sharding.platform()
 
-    def on_device(_: jax.Array, stacks: tuple, pool: Totals | None) -> tuple:
+    def on_device(_: jax.Array, stacks: tuple) -> tuple:
         def one(member: tuple) -> tuple[list[Rounded], Outcome, jax.Array]:
             matrices, own, damping, usable = member
             if own is None:
                 rounded, outcome = gptq.solve(recipe, format_, matrices, None, None, None)
                 return rounded, outcome, jnp.array(True)
             own = jax.tree.map(lambda x: x[None], own)
-            own = _or_nothing(own if prior is None else experts.with_prior(own, pool), usable)
+            own = _or_nothing(experts.with_prior(own) if has_prior else own, usable)
             shift, regressed = None, jnp.array(True)
             if own.drift is not None:
                 shift, regressed = correction.regress(own.moments, own.drift, damping)
@@ -110,8 +101,7 @@ def solve_all(
         size = at_once(platform, count, sum(x.shape[1] for x in stacks[0]), inputs)
         return jax.lax.map(one, stacks, batch_size=size if size > 1 else None)
 
-    pool = experts.pooled(totals) if totals is not None and prior == "pooled" else None
-    rounded, *rest = sharding.by_experts(on_device, (weights, totals, damping, usable), pool)
+    rounded, *rest = sharding.by_experts(on_device, (weights, totals, damping, usable))
     return rounded, *sharding.replicate(rest)
 
 
