@@ -18,7 +18,7 @@ def load(name: str | Path) -> Any:
     )
     if problems := {kind: names for kind, names in keys.items() if names}:
         raise ValueError(f"{name} does not load cleanly: {problems}")
-    return model.eval()
+    return torch.nn.Module.float(model).eval()  # Experts are expanded in their scales' dtype.
 
 
 @torch.no_grad()
