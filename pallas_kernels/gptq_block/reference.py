@@ -19,15 +19,17 @@ def solve(
     grid: Grid,
 ) -> jax.Array:
     """See `gptq_block`."""
-    feedback = jnp.tril(feedback, -1)
+    shares = jnp.tril(feedback, -1).T
 
+    # Each step first passes the last column's error on, so that the targets change in place. To
+    # gather the errors takes a matrix-vector product, which JAX 0.12 runs slowly on a CPU.
     def column(j: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        codes, errors = state
-        inherited = jnp.dot(feedback[j], errors, precision="highest")
-        code = grid.encode(weight[j] + carried[j] + inherited, scale[j], zero[j])
-        return codes.at[j].set(code), errors.at[j].set(weight[j] - (code - zero[j]) * scale[j])
+        target, error = state
+        target += shares[j - 1][:, None] * error
+        return target, weight[j] - (grid.encode(target[j], scale[j], zero[j]) - zero[j]) * scale[j]
 
-    return jax.lax.fori_loop(0, len(weight), column, (jnp.zeros_like(weight),) * 2)[0]
+    start = weight + carried, jnp.zeros_like(weight[0])
+    return grid.encode(jax.lax.fori_loop(0, len(weight), column, start)[0], scale, zero)
 
 
 def solve_tile(
