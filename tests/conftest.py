@@ -2,6 +2,7 @@ import os
 
 import jax
 import pytest
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from tests import needs
 
@@ -23,9 +24,12 @@ UNOPTIMIZED = {
 
 @pytest.fixture(autouse=True, scope="session")
 def compilation_cache(tmp_path_factory):
-    """Lets the processes that tests start reuse what earlier ones compiled."""
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+    """Lets tests, and the processes that they start, reuse what earlier ones compiled."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = str(tmp_path_factory.mktemp("compiled"))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    reset_cache()  # Whatever was compiled while collecting found no cache.
 
 
 @pytest.fixture(autouse=True, scope="module")
