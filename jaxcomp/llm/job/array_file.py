@@ -31,7 +31,8 @@ def read(index: Path) -> Iterator[tuple[str, np.ndarray]]:
         with index.with_suffix(".bin").open("rb") as file:
             for name, dtype, shape, checksum in json.loads(index.read_bytes())["arrays"]:
                 array = np.empty(shape, jnp.dtype(dtype))
-                file.readinto(content := array.reshape(-1).view(np.uint8).data)
+                if file.readinto(content := array.reshape(-1).view(np.uint8).data) < array.nbytes:
+                    raise ValueError("it is cut short")
                 if zlib.crc32(content) != checksum:
                     raise ValueError("a checksum differs")
                 yield name, array
