@@ -31,8 +31,8 @@ def as_any_layer(*arguments: Any, solve: Any = stacks.solve) -> stacks.Solved:
 REMEDIES = {
     "the default": contextlib.nullcontext(),
     "more damping, and no prior": mock.patch.object(stacks, "solve", as_any_layer),
-    "four times the prior": mock.patch.object(experts, "PRIOR_TOKENS", 4 * experts.PRIOR_TOKENS),
     "no first tokens": mock.patch.object(Job, "openings", 0),
+    "four times the prior": mock.patch.object(experts, "PRIOR_TOKENS", 4 * experts.PRIOR_TOKENS),
 }
 
 
