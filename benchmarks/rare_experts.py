@@ -17,7 +17,7 @@ import jax
 import jaxcomp
 from benchmarks.transformers_scores import Judge, load
 from jaxcomp.llm.settings import Job
-from jaxcomp.ptq import experts, stacks
+from jaxcomp.ptq import stacks
 
 MODEL, LENGTH = "ibm-granite/granite-3.1-1b-a400m-instruct", 512
 OTHERS = ["self_attn.*", r"re:.*layers\.(?!(1|5|9|13|17|21)\.).*"]
@@ -32,7 +32,6 @@ REMEDIES = {
     "the default": contextlib.nullcontext(),
     "more damping, and no prior": mock.patch.object(stacks, "solve", as_any_layer),
     "no first tokens": mock.patch.object(Job, "openings", 0),
-    "four times the prior": mock.patch.object(experts, "PRIOR_TOKENS", 4 * experts.PRIOR_TOKENS),
 }
 
 
