@@ -130,4 +130,4 @@ def _bucket_codes(buckets: int, bits: int) -> Iterator[Case]:
 
 
 def _name(grid: Grid) -> str:
-    return "fp8" if grid.floating else f"int{grid.bits}"
+    return f"{'iq' if grid.levels else 'fp' if grid.floating else 'int'}{grid.bits}"

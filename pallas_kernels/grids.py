@@ -1,7 +1,9 @@
 """The fixed grids that codes lie on, in operations that every back end has."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,17 @@ import numpy as np
 Rounding = Callable[[jax.Array], jax.Array]
 
 _EXPONENT = np.int32(0x7F800000)
+
+
+class _Float(NamedTuple):
+    """A small floating type, with `steps` values from one power of two up to the next."""
+
+    greatest: float
+    least_normal: float
+    steps: int
+
+
+_FLOATS = {4: _Float(6.0, 1.0, 2), 8: _Float(448.0, 2.0**-6, 8)}
 
 
 def round_half_even(value: jax.Array) -> jax.Array:
@@ -24,31 +37,49 @@ def round_half_even(value: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """The signed integers of `bits` bits or, if `floating`, the values of float8_e4m3fn."""
+    """The values that a code of `bits` bits can take. By default, the signed integers.
+
+    Attributes:
+      floating: whether they are those of float8_e4m3fn or float4_e2m1fn.
+      levels: a table of them, in rising order.
+    """
 
     bits: int
     floating: bool = False
+    levels: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.floating and self.bits != 8:
-            raise ValueError(f"The only floating grid has 8 bits, not {self.bits}.")
+        if self.floating and self.bits not in _FLOATS:
+            raise ValueError(f"A floating grid has 4 or 8 bits, not {self.bits}.")
 
     @property
     def low(self) -> float:
-        return -448.0 if self.floating else -(2.0 ** (self.bits - 1))
+        if self.levels is not None:
+            return float(self.levels[0])
+        return -self.high if self.floating else -(2.0 ** (self.bits - 1))
 
     @property
     def high(self) -> float:
-        return 448.0 if self.floating else 2.0 ** (self.bits - 1) - 1
+        if self.levels is not None:
+            return float(self.levels[-1])
+        return _FLOATS[self.bits].greatest if self.floating else 2.0 ** (self.bits - 1) - 1
 
     def nearest(self, value: jax.Array, rint: Rounding = jnp.rint) -> jax.Array:
-        """Rounds float32 values to the grid. Ties go to even, and the ends saturate."""
+        """Rounds float32 values to the grid. Ties go to even, or down in a table. Ends saturate."""
         value = jnp.minimum(jnp.maximum(value, self.low), self.high)
+        if self.levels is not None:
+            found = jnp.minimum(value, self.low)  # It keeps a NaN.
+            for below, above in itertools.pairwise(self.levels):
+                found = jnp.where(value > (below + above) / 2, float(above), found)
+            return found
         if not self.floating:
             return rint(value)
         # Not a cast: an A100 has none, and XLA may drop a cast that is undone at once.
         exponent = jax.lax.bitcast_convert_type(value, jnp.int32) & _EXPONENT
-        step = jnp.maximum(jax.lax.bitcast_convert_type(exponent, jnp.float32), 2.0**-6) / 8
+        _, least_normal, steps = _FLOATS[self.bits]
+        step = (
+            jnp.maximum(jax.lax.bitcast_convert_type(exponent, jnp.float32), least_normal) / steps
+        )
         return rint(value / step) * step
 
     def encode(
@@ -58,4 +89,6 @@ class Grid:
         return self.nearest(value / scale + zero, rint)
 
 
-INT4, INT8, FP8 = Grid(4), Grid(8), Grid(8, floating=True)
+INT4, INT8, FP4, FP8 = Grid(4), Grid(8), Grid(4, floating=True), Grid(8, floating=True)
+# The table of GGUF's IQ4 types.
+IQ4 = Grid(4, levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))

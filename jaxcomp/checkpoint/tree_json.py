@@ -16,7 +16,8 @@ import numpy as np
 from jaxcomp.graph import hosts, paths
 from jaxcomp.graph.inputs import is_array
 from jaxcomp.numerics.input_rounding import InputRounding
-from jaxcomp.numerics.quantized_array import QuantizedArray
+from jaxcomp.numerics.quantized_array import QuantizedArray, SuperScaledArray, packed
+from jaxcomp.numerics.scales import Scales
 from pallas_kernels.grids import Grid
 
 _SMALL_BYTES = 1 << 16
@@ -65,17 +66,19 @@ class Encoder:
     def encode(self, node: Any) -> list[Any]:
         if isinstance(node, QuantizedArray):
             parts = node.words, node.scale, node.zero, node.input_rounding, node.grid
+            more = node.scales[2:] if isinstance(node, SuperScaledArray) else ()
             return [
                 "packed",
                 [*node.shape],
                 node.dtype.name,
                 [*node.rows],
-                *map(self.encode, parts),
+                *map(self.encode, (*parts, *more)),
             ]
         if isinstance(node, InputRounding):
-            return ["rounding", *map(self.encode, (node.smoothing, node.scale, node.grid))]
+            fields = node.smoothing, node.scale, node.grid, *filter(None, [node.group_size])
+            return ["rounding", *map(self.encode, fields)]
         if isinstance(node, Grid):
-            return ["grid", node.bits, node.floating]
+            return ["grid", node.bits, node.floating, *(node.levels or ())]
         if is_array(node) or isinstance(node, np.generic):
             return self._array(node)
         if node is None or isinstance(node, bool | int | float | str):
@@ -121,13 +124,13 @@ def decode(skeleton: list[Any]) -> Any:
     def build(node: list[Any]) -> Any:
         match node:
             case ["packed", shape, dtype, rows, *parts]:
-                words, scale, zero, inputs, grid = map(build, parts)
+                words, scale, zero, inputs, grid, *more = map(build, parts)
                 settings = (*shape,), jnp.dtype(dtype), (*rows,)
-                return QuantizedArray(words, scale, zero, inputs, *settings, grid)
+                return packed(words, Scales(scale, zero, *more), inputs, *settings, grid)
             case ["rounding", *parts]:
                 return InputRounding(*map(build, parts))
-            case ["grid", bits, floating]:
-                return Grid(bits, floating)
+            case ["grid", bits, floating, *levels]:
+                return Grid(bits, floating, (*levels,) or None)
             case ["array", dtype, shape]:
                 start, used[dtype] = used[dtype], used[dtype] + math.prod(shape)
                 return Slot(dtype, start, (*shape,), jnp.dtype(dtype))

@@ -6,12 +6,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.numerics import formats
-from pallas_kernels.grids import Grid
+from jaxcomp.numerics import scales
+from pallas_kernels.grids import FP4, FP8, Grid
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["smoothing", "scale"], meta_fields=["grid"]
+    jax.tree_util.register_dataclass,
+    data_fields=["smoothing", "scale"],
+    meta_fields=["grid", "group_size"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class InputRounding:
@@ -19,13 +21,16 @@ class InputRounding:
 
     Attributes:
       smoothing: a power of two for each input feature, or None.
-      scale: one calibrated step, or None for a step per token.
+      scale: one calibrated step, or None for steps that are found at run time. With groups, it is
+        NVFP4's: the unit of their float8 steps.
       grid: the codes, or None to leave the tokens unrounded.
+      group_size: how many features share a step, if not all of a token's.
     """
 
     smoothing: jax.Array | None
     scale: jax.Array | None
     grid: Grid | None
+    group_size: int | None = None
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Returns what the layer multiplies, given [..., features]."""
@@ -33,9 +38,26 @@ class InputRounding:
         if self.smoothing is not None:
             x = x / self.smoothing
         if self.grid is not None:
-            if self.scale is None:
-                scale = formats.symmetric_scale(abs(x).max(-1, keepdims=True), self.grid, x.dtype)
-            else:
-                scale = self.scale.astype(x.dtype)
-            x = self.grid.nearest(x / scale) * scale
-        return x.astype(tokens.dtype)
+            if self.group_size is not None:
+                x = x.reshape(*x.shape[:-1], -1, self.group_size)
+            step = self._step(abs(x).max(-1, keepdims=True), self.grid)
+            x = self.grid.nearest(x / step) * step
+        return x.astype(tokens.dtype).reshape(tokens.shape)
+
+    def _step(self, peak: jax.Array, grid: Grid) -> jax.Array:
+        if self.scale is None:
+            return mx_scale(peak) if grid == FP4 else scales.symmetric_scale(peak, grid, peak.dtype)
+        unit = self.scale.astype(peak.dtype)
+        return unit if self.group_size is None else unit * nv_scale(peak / FP4.high / unit)
+
+
+def mx_scale(peak: jax.Array) -> jax.Array:
+    """MXFP4's usual step: the power of two that brings a group's peak to from 3.5 up to 7."""
+    peak = jnp.maximum(peak, scales.smallest(peak.dtype))
+    below = scales.power_of_two(peak)
+    return below * jnp.where(peak >= 1.75 * below, 0.5, 0.25)
+
+
+def nv_scale(step: jax.Array) -> jax.Array:
+    """The nearest positive value of float8_e4m3fn."""
+    return jnp.maximum(FP8.nearest(step), scales.smallest(jnp.float8_e4m3fn))

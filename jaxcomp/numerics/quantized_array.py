@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.numerics.input_rounding import InputRounding
+from jaxcomp.numerics.scales import Scales
 from pallas_kernels.grids import Grid
 from pallas_kernels.packed_matmul import reference
 
@@ -37,7 +38,8 @@ class QuantizedArray:
     """A weight held as codes of `bits` bits. Each stands for `(code - zero) * scale`.
 
     The axes `rows` index rows, and the other axes, flattened, run along a row. Each row is cut into
-    equal groups that share a scale.
+    equal groups that share a scale. In NVFP4 and GGUF's types a group's scale or offset has more
+    parts, which `scales` gives.
 
     Attributes:
       words: [*rows, words], the codes of each row as a stream of bits in uint32 words.
@@ -61,6 +63,11 @@ class QuantizedArray:
     def grid(self) -> Grid:
         """The values that a code can take."""
         return self._grid
+
+    @property
+    def scales(self) -> Scales:
+        """`scale`, `zero` and any other such arrays, as a named tuple."""
+        return Scales(self.scale, self.zero)
 
     @property
     def input_rounding(self) -> InputRounding | None:
@@ -87,7 +94,7 @@ class QuantizedArray:
 
     def dequantize(self) -> jax.Array:
         """Returns the dense array, with any smoothing undone."""
-        values = reference.to_values(self._row_codes(), self.scale, self.zero)
+        values = reference.to_values(self._row_codes(), *self.scales.expand(self._grid))
         if self._inputs is not None and (smoothing := self._inputs.smoothing) is not None:
             values /= jnp.expand_dims(smoothing, range(smoothing.ndim - 1, values.ndim - 1))
         return self._from_rows(values.astype(self.dtype))
@@ -99,6 +106,40 @@ class QuantizedArray:
     def _from_rows(self, matrix: jax.Array) -> jax.Array:
         order = _order(len(self.shape), self.rows)
         return matrix.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["words", *Scales._fields, "_inputs"],
+    meta_fields=["shape", "dtype", "rows", "_grid"],
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class SuperScaledArray(QuantizedArray):
+    """One with the other fields of `Scales`. The plain class keeps the tree of users' checkpoints."""
+
+    super_scale: jax.Array | None
+    minimum: jax.Array | None
+    super_minimum: jax.Array | None
+
+    @property
+    def scales(self) -> Scales:
+        return Scales(self.scale, self.zero, self.super_scale, self.minimum, self.super_minimum)
+
+
+def packed(
+    words: Any,
+    scales: Scales,
+    rounding: InputRounding | None,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    rows: tuple[int, ...],
+    grid: Grid,
+) -> QuantizedArray:
+    """Puts a `QuantizedArray` together."""
+    fields = words, scales.scale, scales.zero, rounding, shape, dtype, rows, grid
+    if scales.super_scale is None and scales.minimum is None:
+        return QuantizedArray(*fields)
+    return SuperScaledArray(*fields, *scales[2:])
 
 
 def from_codes(codes: jax.Array, scale: jax.Array, dtype: jax.typing.DTypeLike) -> QuantizedArray:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxcomp.numerics.formats import Format
+from jaxcomp.numerics.scales import Scales
 from jaxcomp.ptq import linalg, sharding, statistics
 from jaxcomp.ptq.correction import Shift
 from jaxcomp.ptq.recipe import Recipe
@@ -49,8 +50,7 @@ class Rounded(NamedTuple):
     """A rounded [outputs, inputs] matrix or a stack, with the fields of a `QuantizedArray`."""
 
     words: jax.Array
-    scale: jax.Array
-    zero: jax.Array | None
+    scales: Scales
 
 
 class Outcome(NamedTuple):
@@ -60,10 +60,12 @@ class Outcome(NamedTuple):
       is_finite: false if the weights or the statistics were not.
       errors: given a Hessian, [weights, 2] mean squares: the error that this rounding adds to an
         output, and the one that plain rounding would.
+      peaks: [weights], the greatest size in each.
     """
 
     is_finite: jax.Array
     errors: jax.Array | None
+    peaks: jax.Array
 
 
 @jax.jit(static_argnums=0)
@@ -121,15 +123,17 @@ def solve(
         codes, damped = sharding.by_rows(sweep, hessian, target, *grids)
 
     words, spans = to_words(codes, format_.grid), [*itertools.pairwise(bounds)]
-    rounded = [_rows(Rounded(words, *scales), start, stop) for start, stop in spans]
+    rounded = [_rows(Rounded(words, scales), start, stop) for start, stop in spans]
     miss = target - to_values(codes, scale, zero)
     missed = jnp.square(miss).sum(1)
+    peaks = jnp.array([abs(weight).max() for weight in weights], jnp.float32)
     if hessian is None:
-        return rounded, sharding.replicate(Outcome(jnp.isfinite(missed.sum()), None))
+        return rounded, sharding.replicate(Outcome(jnp.isfinite(missed.sum()), None, peaks))
     error = (_damped_error(miss, hessian) if damped is None else damped) - hessian.damping * missed
     means = jnp.array([error[start:stop].mean() for start, stop in spans])
     errors = jnp.stack([means, _rtn_errors(format_, target, dtype, hessian, spans)], axis=1)
-    return rounded, sharding.replicate(Outcome(jnp.isfinite(errors).all(), jnp.maximum(errors, 0)))
+    outcome = Outcome(jnp.isfinite(errors).all(), jnp.maximum(errors, 0), peaks)
+    return rounded, sharding.replicate(outcome)
 
 
 def _rows(rounded: Rounded, start: int, stop: int) -> Rounded:
@@ -173,7 +177,7 @@ def _rtn_errors(
     means = jnp.array([error[start // stride : stop // stride].mean() for start, stop in spans])
     if stride == 1 or len(scale) == 1:
         return means
-    squares = jnp.square(scale / scale.max()).sum(1) + jnp.finfo(jnp.float32).eps
+    squares = jnp.square(scale / abs(scale).max()).sum(1) + jnp.finfo(jnp.float32).eps
     return means * jnp.array([squares[a:b].mean() / squares[a:b:stride].mean() for a, b in spans])
 
 

@@ -58,7 +58,8 @@ def rounded_operands(
     """Returns the weight operand of each product, from its codes, by way of its leaf's dtype."""
     dense = []
     for product, grid, dtype, stack in zip(readers.products, grids, dtypes, stacks, strict=True):
-        values = to_values(to_codes(stack.words, grid, product.shape[2]), *stack[1:])
+        codes = to_codes(stack.words, grid, product.shape[2])
+        values = to_values(codes, *stack.scales.expand(grid))
         # Without the barrier, XLA may drop a cast that the operand's undoes.
         dense.append(jax.lax.optimization_barrier(values.reshape(product.shape).astype(dtype)))
     return _operands(readers, dense)

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Literal
 
-from jaxcomp.numerics.formats import SCHEMES, Format
+from jaxcomp.numerics.catalog import SCHEMES
+from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq.options import RecipeOptions
 from jaxcomp.spelling import option
 from pallas_kernels import backend
@@ -96,7 +97,7 @@ class Recipe:
 
     @property
     def needs_data(self) -> bool:
-        calibrated = self.format.inputs == "tensor"
+        calibrated = self.format.calibrates_inputs
         return self.method == "gptq" or self.search or self.smooth > 0 or calibrated
 
     def for_row(self, inputs: int) -> "Recipe":

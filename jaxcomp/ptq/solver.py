@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxcomp.graph import paths
 from jaxcomp.graph.layers.matmul import ROUTED, Product
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.numerics import formats
+from jaxcomp.numerics import quantized_array
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
@@ -64,7 +64,7 @@ class Solver:
         """
         for name, leaf in leaves.items():
             if isinstance(leaf, QuantizedArray):
-                matrix = Rounded(leaf.words, leaf.scale, leaf.zero)
+                matrix = Rounded(leaf.words, leaf.scales)
                 self._layers[LayerKey(name, ())] = Layer(leaf.grid, matrix, leaf.input_rounding)
             else:
                 self._replaced[name] = sharding.placed_like(self._params[name], np.asarray(leaf))
@@ -138,9 +138,11 @@ class Solver:
             layers = [self._layers[key] for key in keys]
             rounded, rounding = layouts.joined(product, leaf.shape, layers)
         spec = jax.typeof(self._params[name]).sharding.spec
-        words, scale, zero = self._meshes.outward(rounded, [spec[axis] for axis in product.rows])
+        words, scales = self._meshes.outward(rounded, [spec[axis] for axis in product.rows])
         rounding, dtype, grid = self._meshes.outward(rounding), np.dtype(leaf.dtype), layers[0].grid
-        return QuantizedArray(words, scale, zero, rounding, leaf.shape, dtype, product.rows, grid)
+        return quantized_array.packed(
+            words, scales, rounding, leaf.shape, dtype, product.rows, grid
+        )
 
     def _label(self, key: LayerKey, *member: int) -> str:
         position = [*key.position, *member]
@@ -224,19 +226,17 @@ class Solver:
         absmax: np.ndarray,
         factors: jax.Array | None,
     ) -> InputRounding | None:
-        if factors is None and format_.inputs is None:
-            return None
         scale = None
-        if format_.inputs == "tensor":
+        if format_.calibrates_inputs:
             if not absmax.any():
                 raise ValueError(
-                    f"{self._recipe.scheme} calibrates the range of each input, but "
+                    f"{format_.name} calibrates the range of each input, but "
                     f"{self._label(key)} saw only zeros. Calibrate on data that reaches it, or "
                     "leave it out."
                 )
             peak = (absmax if factors is None else absmax / factors).max()
-            scale = formats.symmetric_scale(peak, format_.grid, dtype).astype(dtype)
-        return InputRounding(factors, scale, format_.grid if format_.inputs else None)
+            scale = format_.input_scale(peak, dtype)
+        return format_.rounding(factors, scale)
 
 
 def joins(format_: Format, weights: int, devices: int) -> bool:
@@ -245,7 +245,7 @@ def joins(format_: Format, weights: int, devices: int) -> bool:
     A scale for the tensor must be shared: vLLM fuses such layers, and would round them again to
     the largest of their scales. Otherwise joining only saves calls, and would move shards.
     """
-    return format_.scales == "tensor" or (weights <= MOST_JOINED and devices == 1)
+    return format_.has_tensor_scale or (weights <= MOST_JOINED and devices == 1)
 
 
 def _joinable(
@@ -256,5 +256,6 @@ def _joinable(
         keys = [key for key in kinds if kinds[key] == kind]
         weights = sum(math.prod(products[key].shape[1:]) for key in keys)
         together = products[keys[0]].shape[0] > 1 or joins(kind[0], weights, sharding.count())
-        result += [keys] if together else [[key] for key in keys]
+        whole_blocks = not any(products[key].shape[1] % kind[0].block_rows for key in keys)
+        result += [keys] if together and whole_blocks else [[key] for key in keys]
     return result

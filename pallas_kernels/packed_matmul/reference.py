@@ -1,32 +1,58 @@
 """The definition of packed weights, and of multiplying by them.
 
 A row of n weights is a stream of n codes (see `packing`), cut into equal groups that each have a
-scale and perhaps a zero point. An integer code is stored plus 2 ** (bits - 1), and a floating one
-as its bits.
+scale and perhaps a zero point. An integer code is stored plus 2 ** (bits - 1), a floating one as
+its bits, and one of a table as its index.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels import packing
-from pallas_kernels.grids import Grid
+from pallas_kernels.grids import FP4, FP8, Grid
+
+_FP4_SIZES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 
 
 def to_words(codes: jax.Array, grid: Grid) -> jax.Array:
     """Packs the last axis of codes that lie on the grid."""
-    if grid.floating:
-        return packing.pack(codes.astype(jnp.float8_e4m3fn).view(jnp.uint8), grid.bits)
-    return packing.pack(codes.astype(jnp.int32) - int(grid.low), grid.bits)
+    if grid == FP8:
+        stored = codes.astype(jnp.float8_e4m3fn).view(jnp.uint8)
+    elif grid == FP4:
+        stored = _index(abs(codes), _FP4_SIZES) + 8 * jnp.signbit(codes)
+    elif grid.levels is not None:
+        stored = _index(codes, grid.levels)
+    else:
+        stored = codes.astype(jnp.int32) - int(grid.low)
+    return packing.pack(stored, grid.bits)
 
 
 def to_codes(words: jax.Array, grid: Grid, count: int) -> jax.Array:
-    """Returns `count` codes of each row, as int32 or float8_e4m3fn."""
+    """Returns `count` codes of each row, as int32 or, if they are floating, float8_e4m3fn."""
     stored = packing.unpack(words, grid.bits, count)
-    if grid.floating:
+    if grid == FP8:
         return stored.astype(jnp.uint8).view(jnp.float8_e4m3fn)
+    if grid == FP4:
+        sizes = np.array(_FP4_SIZES, jnp.float8_e4m3fn).view(np.uint8)
+        signed = _entry(stored & 7, sizes.tolist()).astype(jnp.uint32) | (stored & 8) << 4
+        return signed.astype(jnp.uint8).view(jnp.float8_e4m3fn)
+    if grid.levels is not None:
+        return _entry(stored, grid.levels)
     return stored.astype(jnp.int32) + int(grid.low)
+
+
+def _index(values: jax.Array, table: Sequence[float]) -> jax.Array:
+    return sum((values > entry for entry in table[:-1]), jnp.zeros_like(values, jnp.int32))
+
+
+def _entry(index: jax.Array, table: Sequence[int]) -> jax.Array:
+    """Not a gather, which neither fuses well nor follows a sharding."""
+    start = jnp.zeros_like(index, jnp.int32)
+    return sum(((index == place) * np.int32(entry) for place, entry in enumerate(table)), start)
 
 
 def to_values(codes: jax.Array, scale: jax.Array, zero: jax.Array | None) -> jax.Array:

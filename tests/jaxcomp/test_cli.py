@@ -17,7 +17,7 @@ import jaxcomp
 from docs import build_flags
 from jaxcomp.cli import arguments, main, processes
 from jaxcomp.llm.io import staging
-from jaxcomp.numerics.formats import SCHEMES
+from jaxcomp.numerics.catalog import SCHEMES
 from tests import tiny_llm
 
 

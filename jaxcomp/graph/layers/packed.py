@@ -87,7 +87,7 @@ def _multiply(
     summed = product.input_axes(product.summed)
     tokens = jnp.moveaxis(x, summed, range(-len(summed), 0))
     lead = tokens.shape[: x.ndim - len(summed)]
-    parts = jax.tree.map(matrix, (array.words, array.scale, array.zero))
+    parts = jax.tree.map(matrix, (array.words, *array.scales.expand(array.grid)))
     if set(sharding.axes_of(tokens)) & set(sharding.axes_of(parts[0])):
         parts = jax.sharding.reshard(parts, jax.P())  # As in FSDP, where one axis splits both.
     result = packed_matmul(
@@ -106,7 +106,11 @@ def _is_whole_stack(product: Product, array: QuantizedArray) -> bool:
     """Whether the product reads the array as it is, and each expert has its own scales."""
     is_stack = product.rows == array.rows == (0, 1) and product.weight.shape == array.shape
     whole = product.piece_inputs is None and product.piece_outputs is None
-    return is_stack and whole and len(array.scale) == len(array.words)
+    return (
+        is_stack
+        and whole
+        and all(len(x) == len(array.words) for x in jax.tree.leaves(array.scales))
+    )
 
 
 def _expert(structure: jax.tree_util.PyTreeDef, parts: list[jax.Array]) -> jax.Array:

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.numerics.formats import SCHEMES, Format
+from jaxcomp.numerics.catalog import SCHEMES
+from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels.packed_matmul.reference import to_codes, to_words

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from jaxcomp.llm.io import derived, expert_layouts, reader
+from jaxcomp.llm.io import compressed_tensors, derived, expert_layouts, reader
 from jaxcomp.llm.io.derived import Lazy
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
@@ -21,6 +21,8 @@ from jaxcomp.ptq.report import LayerReport
 
 class DenseWriter:
     """The `Writer` that stores each weight as it is. Subclasses change how a block is encoded."""
+
+    MENU: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -44,6 +46,31 @@ class DenseWriter:
         ]
         blocks = [shape for block in spec.blocks for shape in block.shapes().values()]
         return dtype.itemsize * sum(map(math.prod, ends + blocks))
+
+    @staticmethod
+    def layer_bytes(format_: Format | None, shape: tuple[int, ...], dtype: np.dtype) -> int:
+        if format_ is None:
+            return dtype.itemsize * math.prod(shape)
+        return compressed_tensors.nbytes(format_, shape, dtype)
+
+    @staticmethod
+    def overhead(checkpoint: Checkpoint) -> int:
+        blocks = checkpoint.config.blocks
+        stacked = sum(x.count for block in blocks for x in block.layers().values())
+        tensors = 3 * stacked + sum(len(block.shapes()) for block in blocks)
+        return 200 * tensors + sum(map(derived.size, checkpoint.copied.values()))
+
+    @staticmethod
+    def widths(spec: Spec) -> dict[str, int]:
+        return {name: layer.inputs for name, layer in spec.layers().items()}
+
+    @staticmethod
+    def fused(spec: Spec) -> list[tuple[str, ...]]:
+        return [
+            tuple(spec.prefix(number) + name for name in group)
+            for number, block in enumerate(spec.blocks)
+            for group in block.fused()
+        ]
 
     def config(self) -> dict[str, Any]:
         raw = self._checkpoint.raw_config

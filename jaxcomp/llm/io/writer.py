@@ -1,7 +1,7 @@
 """The seam between a job and the kind of folder that it writes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -29,10 +29,16 @@ class Writer(Protocol):
 
     Args:
       checkpoint: the model that the result is a copy of.
-      formats: that of each quantized layer, by a name such as "model.layers.0.mlp.up_proj".
+      formats: that of each quantized layer, by a name such as "model.layers.0.mlp.up_proj". The
+        embedding may be among them, and so may a head that is not tied.
       ignored: the dense layers that stay float, the head included.
       staging: a folder of one more shard than there are blocks.
+
+    Attributes:
+      MENU: the schemes that a target size chooses from. Its engine runs them all.
     """
+
+    MENU: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
@@ -50,10 +56,26 @@ class Writer(Protocol):
     def nbytes(spec: Spec, formats: Mapping[str, Format], dtype: np.dtype) -> int:
         """The bytes of the result's tensors, if those that stay float have this dtype."""
 
+    @staticmethod
+    def layer_bytes(format_: Format | None, shape: tuple[int, ...], dtype: np.dtype) -> int:
+        """One [..., outputs, inputs] weight's share of those. None stands for float."""
+
+    @staticmethod
+    def overhead(checkpoint: Checkpoint) -> int:
+        """The most that all else in the files of weights can take, such as their headers."""
+
+    @staticmethod
+    def widths(spec: Spec) -> dict[str, int]:
+        """For each layer, the run of inputs that a format's block must divide, or 0 for float."""
+
+    @staticmethod
+    def fused(spec: Spec) -> list[tuple[str, ...]]:
+        """The groups of layers that its engine runs as one, and so needs in one format."""
+
     def config(self) -> dict[str, Any]:
         """The content of config.json."""
 
-    def write_ends(self, tensors: Mapping[str, np.ndarray]) -> None:
+    def write_ends(self, tensors: Flat, reports: Sequence[LayerReport] = ()) -> None:
         """Writes the tensors outside the blocks, by their stored names, and the `copied` ones."""
 
     def rescaled(self, params: Flat) -> Flat:

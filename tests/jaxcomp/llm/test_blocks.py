@@ -12,7 +12,7 @@ from jaxcomp.graph.compressed import Compressed
 from jaxcomp.llm.io.reader import Checkpoint, cast, nest
 from jaxcomp.llm.models import decoder, flash, softmax, spec
 from jaxcomp.llm.models.softmax import Softmax
-from jaxcomp.numerics.formats import SCHEMES
+from jaxcomp.numerics.catalog import SCHEMES
 from jaxcomp.numerics.input_rounding import InputRounding
 from tests import tiny_llm
 from tests.toys import assert_close

@@ -15,7 +15,7 @@ from jaxcomp.llm.io.reader import Checkpoint, nest
 from jaxcomp.llm.models import decoder, generation, spec
 from jaxcomp.llm.models.families import ARCHITECTURES
 from jaxcomp.llm.models.multimodal import MULTIMODAL
-from jaxcomp.numerics.formats import SCHEMES
+from jaxcomp.numerics.catalog import SCHEMES
 from jaxcomp.numerics.input_rounding import InputRounding
 from tests import families
 from tests.examples import scripts

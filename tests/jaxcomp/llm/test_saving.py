@@ -16,7 +16,8 @@ from jaxcomp.llm import load
 from jaxcomp.llm.io import compressed_tensors, destination, saving, writer
 from jaxcomp.llm.io.reader import Checkpoint, cast
 from jaxcomp.llm.io.staging import Staging
-from jaxcomp.numerics.formats import SCHEMES, Format
+from jaxcomp.numerics.catalog import SCHEMES
+from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels.grids import INT4, INT8, Grid
