@@ -11,7 +11,7 @@ from jaxcomp.llm.models.cache import Cache
 from jaxcomp.llm.models.config import Config
 from jaxcomp.llm.models.dense import Dense, Params, Shapes, lookup
 from jaxcomp.llm.models.norms import RMSNorm
-from jaxcomp.llm.models.parts import Mixer, Pass
+from jaxcomp.llm.models.parts import CACHE_SCALES, Mixer, Pass
 from jaxcomp.llm.models.rope import Rope
 from jaxcomp.llm.models.softmax import Softmax, attend
 
@@ -84,11 +84,11 @@ class Attention(Mixer):
 
     def __call__(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
         mixed = self.attend(params, *self.project(params, x, run), run)
-        return self.output(params, run.unpadded(mixed), run.multiply)
+        return run.through(self.output, params, run.unpadded(mixed))
 
     def project(self, params: Params, x: jax.Array, run: Pass) -> Heads:
         """Returns the queries, keys and values, each [batch, positions, its heads * head size]."""
-        q, k, v = (layer(params, x, run.multiply) for layer in (self.query, self.key, self.value))
+        q, k, v = (run.through(layer, params, x) for layer in (self.query, self.key, self.value))
         return q, k, v
 
     def attend(
@@ -155,6 +155,8 @@ def mix(
     sinks: jax.Array | None = None,
 ) -> jax.Array:
     """`softmax.attend`, through the cache or a fused kernel if the pass has one."""
+    for name, x in zip(CACHE_SCALES, (k, v), strict=True):
+        run.show(name, x)
     if run.at is not None:
         run.cache = run.cache.write(k, v, run.at)
         return run.cache.attend(q, run.at, softmax, sinks).reshape(*q.shape[:2], -1)

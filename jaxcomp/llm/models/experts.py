@@ -108,6 +108,7 @@ class Experts(FeedForward):
         slots = chosen if run.mask is None else jnp.where(run.mask[..., None], chosen, -1)
 
         def through(layer: Dense, x: jax.Array) -> jax.Array:
+            run.show(layer.name, x)
             own = lookup(params, layer.name)
             y = routed_matmul(x, own["weight"], slots, gates)
             return (y + jnp.take(own["bias"], chosen, 0)).astype(x.dtype) if layer.bias else y

@@ -78,7 +78,7 @@ class SharingAttention(Attention):
 
     def __call__(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
         assert self.head_norms is not None
-        q, *own = (layer(params, x, run.multiply) for layer in self.readers()[0])
+        q, *own = (run.through(layer, params, x) for layer in self.readers()[0])
         q_norm, k_norm = self.head_norms
         if own:
             k = self.placed(params, own[0], k_norm, run)
@@ -89,7 +89,7 @@ class SharingAttention(Attention):
         if self.sharing == "gives":
             run.shared = jnp.concat([k, v], axis=2).reshape(*x.shape[:2], -1)
         mixed = mix(self.placed(params, q, q_norm, run), k, v, self.softmax, run)
-        return self.output(params, run.unpadded(mixed), run.multiply)
+        return run.through(self.output, params, run.unpadded(mixed))
 
     def readers(self) -> tuple[tuple[Dense, ...], ...]:
         count = 1 if self.sharing == "takes" else 2 if self.keys_are_values else 3
@@ -147,8 +147,8 @@ class PerLayerInput(Branch):
 
     def __call__(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
         assert run.embedded is not None
-        gated = ACTIVATIONS[self.activation](self.gate(params, x, run.multiply)) * run.embedded
-        return self.output(params, run.unpadded(gated), run.multiply)
+        gated = ACTIVATIONS[self.activation](run.through(self.gate, params, x)) * run.embedded
+        return run.through(self.output, params, run.unpadded(gated))
 
     def readers(self) -> tuple[tuple[Dense, ...], ...]:
         return (self.gate,), (self.output,)

@@ -80,10 +80,10 @@ class LatentAttention(Mixer):
     def __call__(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
         def expanded(up: tuple[RMSNorm, Dense] | None, y: jax.Array) -> jax.Array:
             if up is not None:
-                y = up[1](params, run.unpadded(up[0](params, y)), run.multiply)
+                y = run.through(up[1], params, run.unpadded(up[0](params, y)))
             return y.reshape(*x.shape[:2], self.heads, -1)
 
-        q, latent = (layer(params, x, run.multiply) for layer in (self.query, self.latent))
+        q, latent = (run.through(layer, params, x) for layer in (self.query, self.latent))
         latent, shared = jnp.split(latent, [self.key_value_up[0].size], -1)
         still, positions = self.sizes[0] - shared.shape[-1], run.positions(x)
         q, turning = jnp.split(expanded(self.query_up, q), [still], -1)
@@ -91,7 +91,7 @@ class LatentAttention(Mixer):
         q = jnp.concat([q, self.rope.rotate(turning, positions)], axis=-1)
         shared = self.rope.rotate(shared[:, :, None], positions).repeat(self.heads, 2)
         mixed = mix(q, jnp.concat([k, shared], axis=-1), v, self.softmax, run)
-        return self.output(params, run.unpadded(mixed), run.multiply)
+        return run.through(self.output, params, run.unpadded(mixed))
 
     def _ups(self) -> list[tuple[RMSNorm, Dense]]:
         return [up for up in (self.query_up, self.key_value_up) if up is not None]

@@ -90,7 +90,7 @@ class LinearAttention(Mixer):
     def __call__(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
         own, (batch, length, _) = lookup(params, _NAME), x.shape
         channels, gate, decay, strength = (
-            layer(params, x, run.multiply).astype(jnp.float32)
+            run.through(layer, params, x).astype(jnp.float32)
             for layer in (self.projection, self.gate, *self.rates)
         )
         state = self._zeros(batch) if run.at is None else run.cache.read(run.at, batch)
@@ -110,7 +110,7 @@ class LinearAttention(Mixer):
         if run.at is not None:
             run.cache = run.cache.write(State(channels[:, length:], memory), run.at)
         y = self.norm(params, y).reshape(gate.shape) * jax.nn.silu(gate)
-        return self.output(params, run.unpadded(y.astype(x.dtype)), run.multiply)
+        return run.through(self.output, params, run.unpadded(y.astype(x.dtype)))
 
     def _unit(self, x: jax.Array) -> jax.Array:
         """Returns a query or key of length 1 for each value head."""

@@ -71,11 +71,11 @@ class GatedMLP(FeedForward):
         )
 
     def __call__(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
-        return self.down(params, run.unpadded(self.hidden(params, x, run)), run.multiply)
+        return run.through(self.down, params, run.unpadded(self.hidden(params, x, run)))
 
     def hidden(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
         """The input of the last layer."""
-        return self.gated(self.gate(params, x, run.multiply), self.up(params, x, run.multiply))
+        return self.gated(run.through(self.gate, params, x), run.through(self.up, params, x))
 
     def gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         return ACTIVATIONS[self.activation](gate) * up

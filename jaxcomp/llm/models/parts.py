@@ -1,6 +1,7 @@
 """What a block asks of its two branches, and what they share while it runs."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -8,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.llm.models.cache import Cursor
-from jaxcomp.llm.models.dense import Dense, Multiply, Params, Shapes, weight_first
+from jaxcomp.llm.models.dense import Dense, Params, Shapes, weight_first
 from jaxcomp.llm.models.smoothing import Site, Source
 from jaxcomp.numerics.products import product
+
+# The [1] tensors by which a float8 cache holds a block's keys and values.
+CACHE_SCALES = "self_attn.k_scale", "self_attn.v_scale"
 
 
 @dataclasses.dataclass
@@ -25,6 +29,8 @@ class Pass:
       at: where the new positions go in that.
       shared: [batch, positions, any], keys and values that go from one block to later ones.
       embedded: [batch, positions, any], an embedding of the tokens for this block alone.
+      observe: called while tracing, with the name and input of each layer that can be quantized,
+        and with each of `CACHE_SCALES` and the keys or values, before they are rounded.
     """
 
     mask: jax.Array | None = None
@@ -33,10 +39,16 @@ class Pass:
     at: Cursor | None = None
     shared: jax.Array | None = None
     embedded: jax.Array | None = None
+    observe: Callable[[str, jax.Array], None] | None = None
 
-    @property
-    def multiply(self) -> Multiply:
-        return product if self.at is None else weight_first
+    def through(self, layer: Dense, params: Params, x: jax.Array) -> jax.Array:
+        """Runs a layer that can be quantized."""
+        self.show(layer.name, x)
+        return layer(params, x, product if self.at is None else weight_first)
+
+    def show(self, name: str, x: jax.Array) -> None:
+        if self.observe is not None:
+            self.observe(name, x)
 
     def positions(self, x: jax.Array) -> jax.Array:
         count = jnp.arange(x.shape[1])

@@ -22,7 +22,7 @@ class _FusedAttention(Attention):
 
     def project(self, params: Params, x: jax.Array, run: Pass) -> Heads:
         cuts = [self.query.outputs, self.query.outputs + self.key.outputs]
-        q, k, v = jnp.split(self.readers()[0][0](params, x, run.multiply), cuts, -1)
+        q, k, v = jnp.split(run.through(self.readers()[0][0], params, x), cuts, -1)
         return q, k, v
 
 
@@ -37,7 +37,7 @@ class _FusedMLP(GatedMLP):
         return (_GateUp("mlp.gate_up_proj", 2 * self.width, self.up.inputs),), (self.down,)
 
     def hidden(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
-        return self.gated(*jnp.split(self.readers()[0][0](params, x, run.multiply), 2, -1))
+        return self.gated(*jnp.split(run.through(self.readers()[0][0], params, x), 2, -1))
 
     def sites(self, norm: Source) -> tuple[Site, ...]:
         first, last = self.readers()

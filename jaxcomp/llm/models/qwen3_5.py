@@ -27,7 +27,7 @@ class _GatedAttention(Attention):
         q, gate = jnp.split(both.reshape(*x.shape[:2], self.heads, -1), 2, -1)
         mixed = self.attend(params, q, k, v, run)
         gated = mixed * jax.nn.sigmoid(gate).reshape(mixed.shape)
-        return self.output(params, run.unpadded(gated), run.multiply)
+        return run.through(self.output, params, run.unpadded(gated))
 
 
 def _mixer(config: Config, index: int) -> Mixer:
