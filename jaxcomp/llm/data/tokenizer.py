@@ -2,15 +2,11 @@
 
 import contextlib
 import json
-import logging
 from collections.abc import Sequence
 from typing import Any
 
+from jaxcomp.llm.io import tokenizer_files
 from jaxcomp.llm.io.reader import Checkpoint
-from jaxcomp.llm.models.architecture import GENERIC_TOKENIZER as _GENERIC
-from jaxcomp.llm.models.spec import text_config
-
-_VOCABULARIES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json"
 
 
 class Tokenizer:
@@ -25,31 +21,13 @@ class Tokenizer:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        source, raw = checkpoint.tokenizer_source, checkpoint.raw_config
-        name = "generation_config.json"
-        generation = checkpoint.source.json(name) or checkpoint.base.json(name)
-        self._codec = codec = _load(checkpoint)
+        self._codec = codec = tokenizer_files.load(checkpoint)
         self._vocabulary = checkpoint.config.vocabulary
-
-        def named(kind: str) -> list[int]:
-            files = generation, raw, text_config(raw)
-            given = [file.get(f"{kind}_token_id") for file in files]
-            given.append(getattr(codec, f"{kind}_token_id"))
-            ids = (i for each in given for i in (each if isinstance(each, list) else [each]))
-            return [i for i in ids if isinstance(i, int) and 0 <= i < self._vocabulary]
-
-        self.first = next(iter(named("bos") + named("eos")), None)
+        bos, eos = (tokenizer_files.named(checkpoint, codec, kind) for kind in ("bos", "eos"))
+        self.first = next(iter(bos + eos), None)
         self.start: str | None = codec.bos_token
-        self.opening = named("bos")[:1] if checkpoint.config.needs_start else []
-        self.stops = frozenset(named("eos"))
-        found = codec.chat_template or source.json("chat_template.json").get("chat_template")
-        if isinstance(found, list):
-            found = {each["name"]: each["template"] for each in found}
-        templates = found if isinstance(found, dict) else {"default": found}
-        # An editor's byte order mark would otherwise start every conversation.
-        codec.chat_template = {
-            name: text.removeprefix("\ufeff") for name, text in templates.items() if text
-        }
+        self.opening = bos[:1] if checkpoint.config.needs_start else []
+        self.stops = frozenset(eos)
         self.has_template = "default" in codec.chat_template
 
     def encode(self, text: str, special_tokens: bool = False) -> list[int]:
@@ -91,7 +69,8 @@ class Tokenizer:
                 tokenizer_kwargs={"verbose": False},
             )
         except Exception as error:  # A template can raise anything.
-            raise ValueError(f"The model's chat template failed: {_brief(error)}.") from None
+            cause = tokenizer_files.brief(error)
+            raise ValueError(f"The model's chat template failed: {cause}.") from None
         return self._checked(ids)
 
     def starts(self) -> list[int]:
@@ -120,58 +99,3 @@ class Tokenizer:
                 f"The tokenizer gives the id {max(ids)}, but vocab_size is {self._vocabulary}."
             )
         return ids
-
-
-def _class_name(checkpoint: Checkpoint) -> str:
-    """The class that `AutoTokenizer` chooses. Importing that would import an installed PyTorch."""
-    source, raw = checkpoint.tokenizer_source, checkpoint.raw_config
-    settings, family = source.json("tokenizer_config.json"), checkpoint.config.tokenizer
-    stated = settings.get("tokenizer_class") or raw.get("tokenizer_class")
-    name, code = str(stated).removesuffix("Fast"), settings.get("auto_map")
-    has_code = code.get("AutoTokenizer") if isinstance(code, dict) else code
-    if not stated or (family.fixed and not has_code):
-        return family.usual
-    if name == "LlamaTokenizer" and not has_code:
-        # Some models name this class for a vocabulary of bytes, which it cannot split.
-        path = source.folder / "tokenizer.json"
-        if path.is_file() and b'"ByteLevel"' in path.read_bytes():
-            return _GENERIC
-    concrete = name.endswith("Tokenizer") and name not in ("AutoTokenizer", "PreTrainedTokenizer")
-    return name if concrete else _GENERIC
-
-
-def _load(checkpoint: Checkpoint) -> Any:
-    source, name, log = (
-        checkpoint.tokenizer_source,
-        _class_name(checkpoint),
-        logging.getLogger("transformers"),
-    )
-
-    def relevant(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
-
-    log.addFilter(relevant)
-    try:
-        import transformers  # Here, so that only the commands that read text wait for it.
-    finally:
-        log.removeFilter(relevant)
-
-    kind = getattr(transformers, name, None) or getattr(transformers, _GENERIC)
-    try:
-        codec = kind.from_pretrained(source.folder, local_files_only=True)
-        # Without its files, a class makes up a vocabulary of its special tokens.
-        if codec.vocab_size > len(codec.all_special_tokens):
-            return codec
-        cause = "its vocabulary is empty"
-    except Exception as error:  # The library raises nothing narrower.
-        cause = f"{type(error).__name__}: {_brief(error)}"
-    if found := [file for file in _VOCABULARIES if (source.folder / file).is_file()]:
-        raise ValueError(f"{source.folder / found[0]} cannot be read by {kind.__name__}: {cause}.")
-    raise FileNotFoundError(
-        f"{source.name} has no {', '.join(_VOCABULARIES[:-1])} or {_VOCABULARIES[-1]}. Copy the "
-        "tokenizer's files from the model that it was made from."
-    )
-
-
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split()).rstrip(".")
