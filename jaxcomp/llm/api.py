@@ -18,6 +18,7 @@ from jaxcomp.graph.trace import Apply
 from jaxcomp.llm import answering, evaluation, malloc, progress
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io import files, reader, saving
+from jaxcomp.llm.io.gguf.checkpoint import open_any
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.job import run
 from jaxcomp.llm.memory import limits, planner
@@ -114,7 +115,7 @@ def evaluate(models: Model | Iterable[Model], text: Text, **options: Any) -> Eva
     >>> print(min(result.scores, key=lambda score: score.kl).model)
 
     Args:
-      models: a folder, a name on the Hugging Face Hub or a `Report`, or a list of those.
+      models: a folder, a GGUF file, a name on the Hugging Face Hub or a `Report`, or a list.
       text: a file, or an iterable of strings, chats, records or token arrays.
       **options: those of the command.
     """
@@ -131,13 +132,13 @@ def generate(model: Model, prompt: str | Sequence[Mapping[str, Any]], **options:
     >>> print(jaxcomp.llm.generate("small", "What is the capital of France?", max_tokens=24))
 
     Args:
-      model: a folder, a name on the Hugging Face Hub, or a `Report`.
+      model: a folder, a GGUF file, a name on the Hugging Face Hub, or a `Report`.
       prompt: what the user says, or a list of messages with `role` and `content`.
       **options: those of the command.
     """
     given = GenerateOptions(**options)
     with _running(given, hint=option("max_tokens")):
-        return answering.answer(Checkpoint(model, given.revision), prompt, given)
+        return answering.answer(open_any(model, given.revision), prompt, given)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -156,33 +157,36 @@ class _Loaded:
 def load(
     model: Model, *, dtype: DTypeLike | None = None, revision: str | None = None
 ) -> tuple[Apply, Params]:
-    """Loads a float or compressed-tensors checkpoint as an `(apply, params)` pair.
+    """Loads a float, compressed-tensors or GGUF checkpoint as an `(apply, params)` pair.
 
     >>> apply, params = jaxcomp.llm.load("small")
     >>> logits = jax.jit(apply)(params, jaxcomp.llm.tokenize("small", "Some text")[None])
 
     Args:
-      model: a folder, or a name on the Hugging Face Hub.
+      model: a folder, a GGUF file of jaxcomp's, or a name on the Hugging Face Hub.
       dtype: what to hold float weights in, and so to compute in. By default, as they are stored.
       revision: the branch, tag or commit of a model on the Hub.
 
     Returns:
       `apply(params, tokens)`, which maps [batch, positions] token ids to float32 logits, and its
       parameters. They are nested by their Hugging Face names, without "model", as in
-      `params["layers"][0]["mlp"]["up_proj"]["weight"]`. Quantized weights are `QuantizedArray`s.
+      `params["layers"][0]["mlp"]["up_proj"]["weight"]`. Quantized weights are `QuantizedArray`s,
+      but those of a GGUF are expanded to float32.
     """
-    checkpoint = Checkpoint(model, revision)
+    checkpoint = open_any(model, revision)
     apply, params = _Loaded(checkpoint), checkpoint.params()
     if dtype is not None:
         params = reader.cast(params, dtype, but=checkpoint.config.names.exact)
     return Compressed(apply) if checkpoint.is_packed else apply, params
 
 
-def save(out: str | os.PathLike[str], apply: Apply, params: Params) -> Path:
+def save(
+    out: str | os.PathLike[str], apply: Apply, params: Params, *, format: str | None = None
+) -> Path:
     """Writes a loaded model as a Hugging Face folder, with its source's config and tokenizer.
 
-    Float weights give a plain folder, and `QuantizedArray`s a compressed-tensors one. With several
-    processes, all of them must call this.
+    Float weights give a plain folder, and `QuantizedArray`s a compressed-tensors one or, in GGUF's
+    types, one that holds model.gguf. With several processes, all of them must call this.
 
     >>> apply, params = jaxcomp.llm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> params = optax.apply_updates(params, updates)
@@ -192,6 +196,7 @@ def save(out: str | os.PathLike[str], apply: Apply, params: Params) -> Path:
       out: the folder to create. An unchanged result of jaxcomp's there is replaced.
       apply: the function that `load` returned, or what `jaxcomp.quantize` made of it.
       params: its parameters, which may have been trained since.
+      format: "gguf" writes float weights as GGUF too, in the dtype that they have.
 
     Returns:
       The absolute path of `out`.
@@ -204,7 +209,7 @@ def save(out: str | os.PathLike[str], apply: Apply, params: Params) -> Path:
             f"that a verb made of it, because that knows the config and tokenizer. It got a "
             f"{type(inner).__name__}. For any other model, use jaxcomp.save."
         )
-    return saving.save(inner.checkpoint, params, out)
+    return saving.save(inner.checkpoint, params, out, format)
 
 
 def tokenize(model: Model, text: str, *, revision: str | None = None) -> np.ndarray:
@@ -213,11 +218,11 @@ def tokenize(model: Model, text: str, *, revision: str | None = None) -> np.ndar
     >>> tokens = jaxcomp.llm.tokenize("HuggingFaceTB/SmolLM2-135M-Instruct", "Some text")
 
     Args:
-      model: a folder, or a name on the Hugging Face Hub. Its weights are not read.
+      model: a folder, a GGUF file, or a name on the Hugging Face Hub. Its weights are not read.
       text: any string.
       revision: the branch, tag or commit of a model on the Hub.
     """
-    return np.array(Tokenizer(Checkpoint(model, revision)).encode(text), np.int32)
+    return np.array(Tokenizer(open_any(model, revision)).encode(text), np.int32)
 
 
 @contextlib.contextmanager

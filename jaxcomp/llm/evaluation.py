@@ -9,6 +9,7 @@ from jaxcomp.llm import scoring
 from jaxcomp.llm.data import batching, texts
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io import files
+from jaxcomp.llm.io.gguf.checkpoint import open_any
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.options import WINDOWS, EvaluateOptions, Model, Text
 from jaxcomp.llm.progress import Track
@@ -47,11 +48,11 @@ def evaluate(
 
 
 def _open(names: Sequence[Model], revision: str | None) -> list[Checkpoint]:
-    """The revision is that of the models on the Hub. If all are folders, it is refused."""
-    are_folders = [os.path.isdir(files.local(name)) for name in names]
+    """The revision is that of the models on the Hub. If all are local, it is refused."""
+    are_local = [os.path.exists(files.local(name)) for name in names]
     return [
-        Checkpoint(name, revision=None if is_folder and not all(are_folders) else revision)
-        for name, is_folder in zip(names, are_folders, strict=True)
+        open_any(name, revision=None if is_local and not all(are_local) else revision)
+        for name, is_local in zip(names, are_local, strict=True)
     ]
 
 

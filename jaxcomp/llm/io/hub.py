@@ -17,12 +17,11 @@ TOKENIZER = (
     *("tokenizer.model", "tokenizer_config.json", "vocab.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
+LICENCES = "LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "USE_POLICY.md"
 # The small files that come with the config. Saved progress holds a digest of them.
-ESSENTIALS = (
-    *(*TOKENIZER, "generation_config.json"),
-    *("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "USE_POLICY.md"),
-)
+ESSENTIALS = *TOKENIZER, "generation_config.json", *LICENCES
 INDEX, ADAPTER = "model.safetensors.index.json", "adapter_config.json"
+GGUF = "model.gguf"
 
 
 class Source:
@@ -44,6 +43,12 @@ class Source:
         self._revision = revision
         if revision is not None and not (isinstance(revision, str) and revision):
             raise ValueError(f"{option('revision')} is a branch, tag or commit, not {revision!r}.")
+        is_result = (self.folder / GGUF).is_file() and not (self.folder / "config.json").exists()
+        if is_result or (self.folder.is_file() and self.folder.suffix.lower() == ".gguf"):
+            raise ValueError(
+                f"{model} is a GGUF, which can be loaded and evaluated, but not quantized. Name "
+                "the Hugging Face model that it was made from."
+            )
         if self.folder.is_file():
             raise NotADirectoryError(f"{model} is a file. Name the model's folder.")
         if self.folder.is_dir() and revision is not None:

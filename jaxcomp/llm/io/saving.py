@@ -1,4 +1,4 @@
-"""Writes the params of a loaded model as a Hugging Face folder."""
+"""Writes the params of a loaded model as a Hugging Face folder, or as GGUF."""
 
 import os
 import shutil
@@ -13,14 +13,19 @@ import numpy as np
 from jaxcomp.graph import hosts
 from jaxcomp.llm.io import companions, destination, files, stored_params, writer
 from jaxcomp.llm.io.checksums import REPORT_VERSION
+from jaxcomp.llm.io.gguf import blocks
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.io.stored_params import StoredParams
 from jaxcomp.llm.io.writer import Writer
 from jaxcomp.llm.models.dense import Params
+from jaxcomp.numerics.formats import Format
+from jaxcomp.numerics.quantized_array import QuantizedArray
 
 
-def save(checkpoint: Checkpoint, params: Params, out: str | os.PathLike[str]) -> Path:
+def save(
+    checkpoint: Checkpoint, params: Params, out: str | os.PathLike[str], format: str | None = None
+) -> Path:
     """Writes `params` beside the config, tokenizer and companions of the model they came from.
 
     Float weights give a plain folder, and `QuantizedArray`s a compressed-tensors one. One block at
@@ -30,13 +35,15 @@ def save(checkpoint: Checkpoint, params: Params, out: str | os.PathLike[str]) ->
       checkpoint: the model that was loaded.
       params: nested as `load` gives them.
       out: a new or empty folder, or one that holds only an unchanged result of jaxcomp's.
+      format: see `writer.choose`.
 
     Returns:
       The absolute path of `out`.
     """
     folder = Path(os.path.realpath(files.local(out)))
     stored = stored_params.of(checkpoint, params)
-    kind = writer.choose(stored.formats)
+    stored = stored._replace(formats=stored.formats | _gguf_formats(checkpoint, stored))
+    kind = writer.choose(stored.formats, format)
     kind.check(checkpoint.config, stored.formats)
     workspace, output = None, None
     try:
@@ -61,6 +68,18 @@ def save(checkpoint: Checkpoint, params: Params, out: str | os.PathLike[str]) ->
         if workspace is not None and not staging.holds_replaced():
             shutil.rmtree(workspace, ignore_errors=True)
     return folder
+
+
+def _gguf_formats(checkpoint: Checkpoint, stored: StoredParams) -> dict[str, Format]:
+    """Those of the layers that are packed in one of GGUF's types."""
+    leaves = dict(stored.ends)
+    for number, block in enumerate(stored.blocks):
+        leaves |= {checkpoint.config.prefix(number) + name: x for name, x in block.params.items()}
+    return {
+        name.removesuffix(".weight"): format_
+        for name, leaf in leaves.items()
+        if isinstance(leaf, QuantizedArray) and (format_ := blocks.format_of(leaf))
+    }
 
 
 def _workspace(out: Path) -> Path:

@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,10 +18,10 @@ from safetensors.numpy import save_file
 from jaxcomp.llm.io import checksums, destination, files, safetensors
 from jaxcomp.llm.io.checksums import REPORT
 from jaxcomp.llm.io.files import write_json
-from jaxcomp.llm.io.hub import INDEX, Source
+from jaxcomp.llm.io.hub import GGUF, INDEX, LICENCES, Source
 from jaxcomp.spelling import option
 
-FOLDERS = "model", "shards", "replaced"
+FOLDERS = "model", "shards", "replaced", "joined"
 _CONFIG, _COPIED = "config.json", "copied.json"
 # What a job computes, and what a kill leaves of it. All else is known by its checksum.
 _COMPUTED = re.compile(
@@ -37,8 +37,8 @@ class Staging:
     """
 
     def __init__(self, workspace: Path, shards: int) -> None:
-        self._folder, self._records, self._replaced = (workspace / name for name in FOLDERS)
-        self._shards = shards
+        self._folder, self._records, self._replaced, self._joined = (workspace / x for x in FOLDERS)
+        self._shards, self._result = shards, self._folder
 
     def _name(self, shard: int) -> str:
         return f"model-{shard + 1:05}-of-{self._shards:05}.safetensors"
@@ -109,6 +109,7 @@ class Staging:
             if _RECORD.fullmatch(path.name):
                 path.unlink()
         shutil.rmtree(self._replaced, ignore_errors=True)  # Each file was checked as it went in.
+        shutil.rmtree(self._joined, ignore_errors=True)
         for folder in (self._folder, self._records):
             files.prune(folder)
 
@@ -165,8 +166,30 @@ class Staging:
         safetensors.locate(Source(self._folder))  # As any reader would, with every checksum.
         return whole
 
+    def join(self, report: Mapping[str, Any], write: Callable[[Path], None]) -> dict[str, Any]:
+        """Like `finish`, for a result of one file, which `write` makes of the shards.
+
+        Only the licences go with it. The shards stay, so that a kill costs no more than this step.
+        """
+        shutil.rmtree(self._joined, ignore_errors=True)
+        self._joined.mkdir()
+        write(path := self._joined / GGUF)
+        files.sync(path)
+        for name in self._copied().keys() & LICENCES:
+            files.sync(shutil.copyfile(self._folder / name, self._joined / name))
+        layers = [layer for shard in range(self._shards) for layer in self._record(shard)["layers"]]
+        whole = checksums.sealed(
+            {**report, "bytes": path.stat().st_size, "layers": layers},
+            files.digests(self._joined, files.visible(self._joined)),
+        )
+        write_json(self._joined / REPORT, whole)
+        self._result = self._joined
+        return whole
+
     def amend(self, report: dict[str, Any], out: Path) -> dict[str, Any]:
         """Brings the small files of the result in `out` up to date, and returns its report."""
+        if GGUF in report["sha256"]:  # All that it holds of them is in the job's fingerprint.
+            return report
         present = {n: digest for n, digest in report["sha256"].items() if (out / n).exists()}
         weights = {name: digest for name, digest in present.items() if _COMPUTED.fullmatch(name)}
         if weights | self._copied() == present:
@@ -188,4 +211,4 @@ class Staging:
     def publish(self, out: Path) -> None:
         """Moves the finished checkpoint to `out`. If that fails, `out` is put back as it was."""
         shutil.rmtree(self._replaced, ignore_errors=True)
-        destination.publish(self._folder, out, self._replaced)
+        destination.publish(self._result, out, self._replaced)

@@ -7,11 +7,13 @@ import numpy as np
 
 from jaxcomp.llm.io.compressed_writer import CompressedTensorsWriter
 from jaxcomp.llm.io.dense import DenseWriter
+from jaxcomp.llm.io.gguf.writer import GgufWriter
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.models.dense import Flat, Leaf
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.numerics.formats import Format
+from jaxcomp.numerics.gguf_formats import GgufFormat
 from jaxcomp.ptq.report import LayerReport
 
 
@@ -91,6 +93,14 @@ class Writer(Protocol):
         """Completes the folder. Returns the report, with sizes, layers and checksums added."""
 
 
-def choose(formats: Mapping[str, Format]) -> type[Writer]:
-    """The writer for a model whose quantized layers have these formats."""
+def choose(formats: Mapping[str, Format], name: str | None = None) -> type[Writer]:
+    """The writer for a model whose quantized layers have these formats.
+
+    `name` is "gguf" or "compressed-tensors". Without it, the formats decide.
+    """
+    if name not in (None, "compressed-tensors", "gguf"):
+        raise ValueError(f"The format must be 'compressed-tensors' or 'gguf', not {name!r}.")
+    has_blocks = any(isinstance(each, GgufFormat) for each in formats.values())
+    if name == "gguf" or (name is None and has_blocks):
+        return GgufWriter
     return CompressedTensorsWriter if formats else DenseWriter

@@ -1,0 +1,1 @@
+"""GGUF, the single file that llama.cpp and Ollama run."""
