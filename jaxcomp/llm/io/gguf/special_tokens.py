@@ -1,9 +1,12 @@
-"""The tokens with which llama.cpp starts a text and ends an answer."""
+"""How llama.cpp treats special tokens: those that start a text, end an answer, or take spaces."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gguf
+
+from jaxcomp.llm.io.gguf.splitting import Json
 
 _KEYS = gguf.Keys.Tokenizer
 # llama.cpp stops at these whatever the file says, so they need none of its three places.
@@ -12,6 +15,13 @@ _KNOWN_STOPS = {
     *("<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>"),
     "<|tool_response>",
 }
+# Gemma 4's marks of thoughts and tool calls. llama.cpp looks for them in the printed answer.
+PRINTED = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+}
+# In a model with such a name, all added tokens but these swallow the spaces that follow them.
+_PHI3, _PHI3_PLAIN = re.compile(r"(phi)-?(3)", re.IGNORECASE), {"<unk>", "<s>", "<|endoftext|>"}
 
 
 def keys(
@@ -57,9 +67,43 @@ def keys(
         _KEYS.EOS_ID: end,
         **dict(zip(places, dict.fromkeys(unknown + others), strict=False)),
         **{key: own[x] for x, key in (("unk", _KEYS.UNK_ID), ("pad", _KEYS.PAD_ID)) if x in own},
-        _KEYS.ADD_BOS: bool(before) or (needs_start and bool(bos)),
+        _KEYS.ADD_BOS: bool(before) or needs_start,
         _KEYS.ADD_EOS: bool(after),
     }
+
+
+def model_name(name: str, added: Sequence[Json]) -> str:
+    """Returns a name that mentions Phi-3 only if the added tokens are like Phi-3's.
+
+    llama.cpp has no other sign of those, and fails to load a file that has the name without them.
+    """
+    if _is_like_phi3(added):
+        return name if _PHI3.search(name) else f"{name} (Phi-3)"
+    return _PHI3.sub(r"\1 \2", name)
+
+
+def _is_like_phi3(added: Sequence[Json]) -> bool:
+    plain = {x["content"] for x in added if not x["rstrip"]}
+    return plain == _PHI3_PLAIN and any(x["content"] == "</s>" for x in added)
+
+
+def differences(
+    codec: Any, added: Sequence[Json], tokens: Sequence[str], adds_start: bool
+) -> Iterator[str]:
+    """The kinds of text on which llama.cpp finds other special tokens than transformers."""
+    strips = ["lstrip"] if _is_like_phi3(added) else ["lstrip", "rstrip"]
+    ordinary = {*_KNOWN_STOPS, "</s>"}.intersection(tokens) - {x["content"] for x in added}
+    kinds = {
+        "spaces beside {}": [x["content"] for x in added if any(x[side] for side in strips)],
+        "words that contain {}": [x["content"] for x in added if x["single_word"]],
+        "{}, beyond vocab_size": [x["content"] for x in added if x["id"] >= len(tokens)],
+        "{}, which it takes for a stop token": sorted(ordinary),
+    }
+    for kind, found in kinds.items():
+        if found:
+            yield kind.format(repr(found[0]) + f" and {len(found) - 1} more" * (len(found) > 1))
+    if adds_start and not _added(codec)[0]:
+        yield "the start of a text, where it adds the start token that the model needs"
 
 
 def _added(codec: Any) -> tuple[list[int], list[int]]:

@@ -6,7 +6,8 @@ It describes the tokenizer that transformers builds, whose class may overrule to
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gguf
@@ -37,7 +38,8 @@ Described = tuple[dict[str, Any], list[str | None]]
 def metadata(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
     """Returns the keys of the tokenizer, its chat templates and its stop tokens.
 
-    It logs the kinds of text, if any, on which llama.cpp will give other tokens.
+    It logs the kinds of text, if any, on which llama.cpp will give other tokens. It includes
+    general.name if llama.cpp would draw the wrong conclusion from the model's own name.
 
     Raises:
       ValueError: if llama.cpp has no tokenizer of this kind.
@@ -68,7 +70,13 @@ def _describe(checkpoint: Checkpoint, codec: Any) -> Described:
     values |= {_KEYS.LIST: tokens, _KEYS.TOKEN_TYPE: [int(kind) for kind in types]}
 
     bos, eos = (tokenizer_files.named(checkpoint, codec, kind) for kind in ("bos", "eos"))
-    values |= special_tokens.keys(codec, tokens, bos, eos, checkpoint.config.needs_start)
+    needs_start = checkpoint.config.needs_start or values[_KEYS.MODEL] == "gemma4"
+    values |= special_tokens.keys(codec, tokens, bos, eos, needs_start)
+    added, source = tokenizer["added_tokens"], checkpoint.source
+    differences += special_tokens.differences(codec, added, tokens, values[_KEYS.ADD_BOS])
+    name = Path(source.name if source.is_published else source.folder.resolve()).name
+    if (fitting := special_tokens.model_name(name, added)) != name:
+        values[gguf.Keys.General.NAME] = fitting
     values |= {tokenizer_record.template_key(x): text for x, text in codec.chat_template.items()}
     if names := [name for name in codec.chat_template if name != "default"]:
         values[_KEYS.CHAT_TEMPLATES] = names
@@ -77,7 +85,7 @@ def _describe(checkpoint: Checkpoint, codec: Any) -> Described:
     generation |= {"bos_token_id": bos[0]} if bos else {}
     has_merges = _KEYS.MERGES in values
     values[tokenizer_record.KEY] = tokenizer_record.record(codec, tokenizer, generation, has_merges)
-    return values, [*differences, *_added_differences(tokenizer["added_tokens"], len(tokens))]
+    return values, differences
 
 
 def _check(model: Json) -> None:
@@ -110,7 +118,8 @@ def _tokens(tokenizer: Json, size: int, is_bytes: bool) -> tuple[list[str], list
         # Gemma adds its runs of spaces. Merges reach them, and only normal tokens print as spaces.
         is_spaces = not is_bytes and text in vocabulary and not text.strip(SPACE)
         if i < size and types[i] != TokenType.BYTE and not is_spaces:
-            place(i, text, TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
+            is_hidden = added["special"] and text not in special_tokens.PRINTED
+            place(i, text, TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED)
     if len(set(tokens)) < size:
         ids = {text: i for i, text in enumerate(tokens)}
         twice = next(text for i, text in enumerate(tokens) if ids[text] != i)
@@ -163,9 +172,10 @@ def _sentencepiece(
                 "although they make a token"
             )
         return values | {_KEYS.MODEL: "gemma4", _KEYS.MERGES: _merges(model)}, []
-    scores = [-float(len(model["merges"]))] * len(tokens)
-    for rank, (left, right) in reversed(list(enumerate(model["merges"]))):
-        scores[model["vocab"][left + right]] = -float(rank)
+    ranks: dict[str, int] = {}
+    for left, right in model["merges"]:
+        ranks.setdefault(left + right, len(ranks))
+    scores = [-float(ranks.get(text, len(ranks))) for text in tokens]
     return values | {_KEYS.MODEL: "llama", _KEYS.SCORES: scores}, [spaces.differs]
 
 
@@ -188,19 +198,6 @@ def _merges(model: Json) -> list[str]:
     if spaced := next((merge for merge in merges if merge.count(" ") > 1), None):
         raise ValueError(f"a half of the merge {spaced!r} holds a space")
     return merges
-
-
-def _added_differences(added: list[Mapping[str, Any]], size: int) -> Iterator[str]:
-    kinds = {
-        "spaces beside": [x for x in added if x["lstrip"] or x["rstrip"]],
-        "words that contain": [x for x in added if x["single_word"]],
-        "tokens beyond vocab_size, such as": [x for x in added if x["id"] >= size],
-    }
-    for kind, found in kinds.items():
-        if found:
-            yield f"{kind} {found[0]['content']!r}" + f" and {len(found) - 1} more" * (
-                len(found) > 1
-            )
 
 
 def _unknown(steps: tuple[str, ...]) -> ValueError:
