@@ -73,7 +73,7 @@ PRE_TOKENIZERS = (
     PreTokenizer("qwen35", _words(_DIGIT, r"[\p{L}\p{M}]", r"\p{M}")),
     PreTokenizer("tekken", _cased_words(_DIGIT), ignore_merges=True, differs=_CASES),
     PreTokenizer("gpt-4o", _cased_words(_DIGITS, f"{_SUFFIX}?"), differs=_CASES),
-    PreTokenizer("deepseek-v3", _DEEPSEEK_V3),
+    PreTokenizer("deepseek-v3", _DEEPSEEK_V3, differs="a tilde beside other signs"),
     PreTokenizer(
         "deepseek-coder", (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HAN_AND_HANGUL, _DIGIT)
     ),

@@ -59,7 +59,7 @@ def restore(fields: Mapping[str, Any], folder: Path) -> None:
     if content["merges"] is None:
         tokenizer["model"]["merges"] = [merge.split(" ") for merge in fields[_KEYS.MERGES]]
     else:
-        tokenizer["model"]["merges"] = _merges(*content["merges"], tokens)
+        tokenizer["model"]["merges"] = _merges(tokens, *content["merges"])
     settings = content["settings"] | {"tokenizer_class": GENERIC_TOKENIZER}
     if names := content["templates"]:
         settings["chat_template"] = [
@@ -96,7 +96,7 @@ def _cuts(merges: Sequence[Sequence[str]], vocabulary: Mapping[str, int]) -> lis
     return [steps, [len(left) for left, _ in merges]]
 
 
-def _merges(steps: Sequence[int], cuts: Sequence[int], tokens: Sequence[str]) -> list[list[str]]:
+def _merges(tokens: Sequence[str], steps: Sequence[int], cuts: Sequence[int]) -> list[list[str]]:
     merges, at = [], 0
     for step, cut in zip(steps, cuts, strict=True):
         at += step
