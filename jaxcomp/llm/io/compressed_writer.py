@@ -1,65 +1,129 @@
 """Writes a quantized model as a compressed-tensors folder, which transformers and vLLM load."""
 
+import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxcomp.llm.io import compressed_tensors, expert_layouts
+from jaxcomp.llm.io import compressed_tensors, expert_layouts, packed_layouts
 from jaxcomp.llm.io.dense import DenseWriter
 from jaxcomp.llm.models.architecture import Twin
-from jaxcomp.llm.models.dense import Flat, Leaf, times
+from jaxcomp.llm.models.dense import Flat, Leaf, Shapes, times
 from jaxcomp.llm.models.experts import Experts, Fused
 from jaxcomp.llm.models.spec import Spec
+from jaxcomp.numerics import scales
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
+from jaxcomp.ptq.report import LayerReport
+from jaxcomp.spelling import option
+from pallas_kernels.grids import FP4
+
+# What a twin may multiply FP4 scales by. With these, a float8 scale changes only its exponent,
+# unless it is under a few thousandths of the layer's greatest.
+_FP4_FACTORS = 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16
 
 
 class CompressedTensorsWriter(DenseWriter):
-    """The `Writer` that stores each quantized layer as codes and scales, in its own format."""
+    """The `Writer` that stores each quantized layer as codes and scales, in its own format.
+
+    No engine ties a head to a packed embedding, so such a table is stored twice, and untied.
+    """
+
+    # On CUDA, vLLM runs 4 and 8 bits with Marlin or Machete, and the other widths with Humming.
+    MENU: ClassVar[tuple[str, ...]] = (
+        "w2a16:64",
+        "w3a16:128",
+        "w3a16:64",
+        "w3a16:32",
+        "w4a16:128",
+        "w4a16:64",
+        "w4a16:32",
+        "w5a16:128",
+        "w5a16:64",
+        "w6a16:128",
+        "w6a16:64",
+        "w8a16:channel",
+    )
+    # vLLM looks tokens up only among codes that do not straddle words.
+    EMBEDDING_MENU: ClassVar[tuple[str, ...]] = tuple(x for x in MENU if x[1] in "248")
 
     @staticmethod
     def check(spec: Spec, formats: Mapping[str, Format]) -> None:
-        layers = spec.layers()
+        tables, layers = spec.tables(), _shapes(spec)
         for name, scheme in formats.items():
             if name not in layers:
-                raise ValueError(f"{name} cannot be stored packed: only a block's layers can.")
-            if cause := compressed_tensors.obstacle(scheme, layers[name].inputs):
+                raise ValueError(
+                    f"{name} cannot be stored packed: only a block's layers can, the embedding, "
+                    "and a head that is not tied."
+                )
+            cause = compressed_tensors.obstacle(scheme, layers[name][-1])
+            if name in tables and not compressed_tensors.is_for_tables(scheme):
+                cause = "the embedding and the head take only integer weights, with float inputs"
+            if cause:
                 raise ValueError(f"{name} cannot be stored as compressed-tensors: {cause}.")
+        if (twin := twin_of(spec, formats)) is not None:
+            _check_factors(spec, twin, formats)
 
     @staticmethod
     def nbytes(spec: Spec, formats: Mapping[str, Format], dtype: np.dtype) -> int:
-        layers = {name: layer.shape for name, layer in spec.layers().items()}
-        packed = sum(compressed_tensors.nbytes(f, layers[n], dtype) for n, f in formats.items())
-        replaced = dtype.itemsize * sum(math.prod(layers[name]) for name in formats)
-        return DenseWriter.nbytes(spec, {}, dtype) - replaced + packed
+        shapes, total = _shapes(spec), DenseWriter.nbytes(spec, {}, dtype)
+        for name, scheme in formats.items():
+            packed = DenseWriter.layer_bytes(scheme, shapes[name], dtype)
+            total += CompressedTensorsWriter.copies(spec, name) * packed
+            total -= dtype.itemsize * math.prod(shapes[name])
+        return total
+
+    @staticmethod
+    def copies(spec: Spec, name: str) -> int:
+        """How many times a layer's `layer_bytes` are stored, if it is packed."""
+        return 2 if spec.tied and name == spec.names.embedding else 1
 
     @functools.cached_property
     def _twin(self) -> Twin | None:
         return twin_of(self._spec, self._formats)
 
+    @functools.cached_property
+    def _copies_table(self) -> bool:
+        """Whether the head is written as a copy of the packed embedding."""
+        spec = self._spec
+        is_tied = spec.tied and spec.head not in self._checkpoint.tensors
+        return is_tied and spec.names.embedding in self._formats
+
+    @functools.cached_property
+    def _stored_formats(self) -> Mapping[str, Format]:
+        names, formats = self._spec.names, self._formats
+        return {**formats, names.head: formats[names.embedding]} if self._copies_table else formats
+
     def config(self) -> dict[str, Any]:
         spec, stacks = self._spec, {n for n, layer in self._spec.layers().items() if layer.experts}
 
         def targets(layer: str) -> Iterator[str]:
-            name = self._renamed(f"{layer}.weight").removesuffix(".weight")
-            # AutoModel has no first prefix, and AutoModelForCausalLM may build no tower.
-            bare = name.partition(".")[2] if spec.bare else name
-            for each in dict.fromkeys([name, bare, name.replace(spec.names.root, "model.")]):
+            for each in spec.module_names(self._renamed(f"{layer}.weight").removesuffix(".weight")):
                 if layer in stacks:
                     yield f"re:{re.escape(expert_layouts.of_expert(each, 'N'))}$".replace(
                         "N", r"\d+"
                     )
-                elif each:
+                else:
                     yield each
 
-        formats = {name: f for layer, f in self._formats.items() for name in targets(layer)}
-        ignored = [name for layer in (*self._ignored, *spec.floats()) for name in targets(layer)]
-        settings = compressed_tensors.quantization_config(formats, ignored + self._copied_modules())
-        config = super().config() if self._twin is None else self._updated(self._twin.config)
+        packed = self._stored_formats
+        formats = {name: f for layer, f in packed.items() for name in targets(layer)}
+        floats = [*self._ignored, *spec.floats()]
+        if spec.names.embedding in packed:  # Some of vLLM's models know it only by its class.
+            formats["Embedding"] = packed[spec.names.embedding]
+            floats += (spec.stored_name(x).removesuffix(".weight") for x in spec.start.tables())
+        settings = compressed_tensors.quantization_config(
+            formats,
+            [name for x in floats if x not in packed for name in targets(x)]
+            + self._copied_modules(),
+            by_name=not packed.keys().isdisjoint(spec.tables()),
+            cache=spec.has_cache_scales,
+        )
+        config = self._float_config() if self._twin is None else self._updated(self._twin.config)
         return config | {"quantization_config": settings}
 
     def _copied_modules(self) -> list[str]:
@@ -75,16 +139,15 @@ class CompressedTensorsWriter(DenseWriter):
                 found[rf"re:(.*\.)?{re.escape(module)}(\..*)?$"] = None
         return [*found]
 
-    def write_ends(self, tensors: Mapping[str, np.ndarray]) -> None:
-        factors = {} if self._twin is None else self._twin.factors
-        scaled = {self._spec.stored_name(name): factor for name, factor in factors.items()}
-        super().write_ends(
-            {n: times(x, scaled[n]) if n in scaled else x for n, x in tensors.items()}
-        )
+    def write_ends(self, tensors: Flat, reports: Sequence[LayerReport] = ()) -> None:
+        spec, factors = self._spec, {} if self._twin is None else self._twin.factors
+        if self._copies_table:
+            tensors = {**tensors, spec.head: tensors[spec.embedding]}
+        scaled = {spec.stored_name(name): factor for name, factor in factors.items()}
+        super().write_ends(_rescaled(tensors, scaled), reports)
 
     def rescaled(self, params: Flat) -> Flat:
-        factors = {} if self._twin is None else self._twin.factors
-        return {n: times(x, factors[n]) if n in factors else x for n, x in params.items()}
+        return _rescaled(params, {} if self._twin is None else self._twin.factors)
 
     def _layout(self, prefix: str, experts: Experts) -> Fused | None:
         """transformers takes every tensor of a single expert to be packed."""
@@ -95,23 +158,54 @@ class CompressedTensorsWriter(DenseWriter):
     def _renames(self) -> Mapping[str, str]:
         return {} if self._twin is None else self._twin.renamed
 
-    def _encode(self, number: int, params: Flat) -> dict[str, np.ndarray]:
-        prefix, tensors = self._spec.prefix(number), dict[str, Leaf]()
+    def _encode(self, prefix: str, params: Flat) -> dict[str, np.ndarray]:
+        tensors = dict[str, Leaf]()
         for name, weight in params.items():
             layer = name.removesuffix(".weight")
-            if (scheme := self._formats.get(prefix + layer)) is None:
+            if (scheme := self._stored_formats.get(prefix + layer)) is None:
                 tensors[name] = weight
                 continue
             if not isinstance(weight, QuantizedArray) or weight.grid != scheme.grid:
                 raise ValueError(f"{prefix}{name} is not packed in its format, {scheme}.")
             if weight.input_rounding is not None and weight.input_rounding.smoothing is not None:
                 raise ValueError(f"{prefix}{name} holds smoothing, which must be folded first.")
-            parts = compressed_tensors.to_tensors(scheme, weight)
+            parts = packed_layouts.of(scheme).write(weight)
             tensors |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
-        return super()._encode(number, tensors)
+        return super()._encode(prefix, tensors)
+
+
+def _shapes(spec: Spec) -> Shapes:
+    """Those of the weights that can be packed."""
+    tables = dict.fromkeys(spec.tables(), (spec.vocabulary, spec.hidden))
+    return {name: layer.shape for name, layer in spec.layers().items()} | tables
 
 
 def twin_of(spec: Spec, formats: Mapping[str, Format]) -> Twin | None:
     """What a model is written as, if it has a twin and packed experts."""
-    layers = spec.layers()
-    return spec.twin if any(layers[name].experts for name in formats) else None
+    stacks = (name for name, layer in spec.layers().items() if layer.experts)
+    return spec.twin if any(name in formats for name in stacks) else None
+
+
+def _check_factors(spec: Spec, twin: Twin, formats: Mapping[str, Format]) -> None:
+    for name, factor in twin.factors.items():
+        layers = (spec.prefix(n) + name.removesuffix(".weight") for n in range(spec.depth))
+        for layer in filter(formats.__contains__, layers):
+            if formats[layer].grid == FP4 and factor not in _FP4_FACTORS:
+                raise ValueError(
+                    f"With packed experts this model is written as a {twin.config['model_type']}, "
+                    f"which multiplies {layer} by {factor:.3g}. FP4 scales cannot take that. "
+                    f"Give the attention another scheme, or {option('ignore')} it."
+                )
+
+
+def _rescaled(tensors: Flat, factors: Mapping[str, float]) -> Flat:
+    def one(leaf: Leaf, factor: float) -> Leaf:
+        if not isinstance(leaf, QuantizedArray) or leaf.scales.super_scale is None:
+            return times(leaf, factor)
+        # Layers that are fused with this one share its global scale, so that must stay.
+        scale = np.maximum(
+            leaf.scale.astype(np.float32) * factor, scales.smallest(leaf.scale.dtype)
+        )
+        return dataclasses.replace(leaf, scale=scale.astype(leaf.scale.dtype))
+
+    return {n: one(x, factors[n]) if n in factors else x for n, x in tensors.items()}

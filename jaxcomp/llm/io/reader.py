@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -15,10 +16,11 @@ from jax.typing import DTypeLike
 
 from jaxcomp.graph import paths
 from jaxcomp.llm.io import compressed_tensors, derived, expansion, expert_layouts, safetensors
-from jaxcomp.llm.io.compressed_tensors import Shapes
-from jaxcomp.llm.io.derived import Lazy
+from jaxcomp.llm.io.compressed_tensors import CACHE_SCHEME, Targets
+from jaxcomp.llm.io.derived import Derived, Lazy
 from jaxcomp.llm.io.hub import TOKENIZER, Source
 from jaxcomp.llm.io.lora import Adapter
+from jaxcomp.llm.io.packed_layouts import FLOATS, Layout, Part
 from jaxcomp.llm.io.safetensors import Tensor
 from jaxcomp.llm.models import spec
 from jaxcomp.llm.models.block import Block
@@ -27,8 +29,6 @@ from jaxcomp.llm.progress import LOG
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.spelling import option
-
-_FLOATS = jnp.float32, jnp.bfloat16, jnp.float16
 
 
 def nest(flat: Flat) -> Params:
@@ -47,9 +47,9 @@ class Checkpoint:
       source: the folder that was named.
       base: the one with the config and weights. It is another only if `source` is an adapter.
       config: its `Spec`. `raw_config` is the content of its config.json.
-      scheme: how it is packed, or None if it is read as float.
       copied: by their stored names, the tensors that the text model never reads. It is known once
         `tensors` is.
+      surplus: the bytes that `tensors` take beyond what they would in `dtype`. Likewise.
     """
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
@@ -59,8 +59,12 @@ class Checkpoint:
         self.raw_config = self.base.json("config.json")
         self.config = spec.parse(self.raw_config)
         self.copied: dict[str, Lazy] = {}
+        self.surplus = 0
         key = "quantization_config"
         self._settings: Any = self.raw_config.get(key) or spec.text_config(self.raw_config).get(key)
+        if isinstance(self._settings, dict) and self._settings.get(CACHE_SCHEME):
+            self.config = self.config.with_cache_scales()
+        self._layouts: dict[str, Layout] = {}
 
     @property
     def tokenizer_source(self) -> Source:
@@ -78,10 +82,15 @@ class Checkpoint:
         return bool(self._settings) and self._expand is None
 
     @functools.cached_property
-    def scheme(self) -> Format | None:
+    def _targets(self) -> Targets | None:
         if self.is_packed and self.adapter is not None:
             raise ValueError(f"{self.base.name} is quantized, so no adapter can be merged into it.")
         return compressed_tensors.from_config(self._settings) if self.is_packed else None
+
+    @property
+    def formats(self) -> dict[str, Format]:
+        """That of each layer that stays packed. A packed embedding or head is read as float."""
+        return {name: layout.scheme for name, layout in (self.tensors and self._layouts).items()}
 
     @functools.cached_property
     def _stored(self) -> dict[str, Tensor]:
@@ -117,7 +126,10 @@ class Checkpoint:
     @functools.cached_property
     def tensors(self) -> dict[str, Lazy]:
         """Those of the text model, by their usual names, with each layer's experts as a stack."""
-        scheme, config = self.scheme, self.config  # An unknown one is refused before the download.
+        targets, config = (
+            self._targets,
+            self.config,
+        )  # Unknown formats are refused before a download.
         stored: Mapping[str, Lazy] = self._stored
         if self.raw_config.get("auto_map"):
             family = self.raw_config["model_type"]
@@ -127,7 +139,11 @@ class Checkpoint:
             dtype = next((table.dtype for table in tables), np.dtype(jnp.bfloat16))
             stored = self._expand(self._settings, stored, dtype)
         stored_names = {self._usual_name(name): name for name in stored}
-        found = self._merged({usual: stored[name] for usual, name in stored_names.items()})
+        found = {usual: stored[name] for usual, name in stored_names.items()}
+        if targets is not None:
+            self._layouts = self._matched(targets, stored_names)
+            self._expand_tables(found)
+        found = self._merged(found)
         mixtures = {config.prefix(n): b.experts for n, b in enumerate(config.blocks) if b.experts}
         try:
             found = expert_layouts.gathered(found, mixtures)
@@ -135,23 +151,58 @@ class Checkpoint:
             raise ValueError(f"{_misfit(self.base.name)} {error}") from None
         if self.adapter is not None:
             found = self.adapter.merged_into_stacks(found, self._usual_name, mixtures)
-        expected: Shapes = {**config.outer_shapes()}
+        shapes = config.outer_shapes()
         if config.head not in found and (config.tied or config.bare):
-            del expected[config.head]
+            del shapes[config.head]
         for number, block in enumerate(config.blocks):
-            expected |= {config.prefix(number) + name: s for name, s in block.shapes().items()}
-        codes: dict[str, tuple[DTypeLike, ...]] = {}
-        for name, layer in config.layers().items():
-            if scheme is not None and f"{name}.weight_scale" in found:
-                del expected[f"{name}.weight"]
-                parts = compressed_tensors.shapes(scheme, layer.shape)
-                codes |= {f"{name}.{part}": _dtypes(part, scheme) for part in parts}
-                expected |= {f"{name}.{part}": size for part, size in parts.items()}
+            shapes |= {config.prefix(number) + name: s for name, s in block.shapes().items()}
+        expected = {name: Part(shape) for name, shape in shapes.items()}
+        for name, layout in self._layouts.items():
+            expected |= self._parts(name, layout, expected.pop(f"{name}.weight").shape)
         self.copied = {
             stored_names[name]: found.pop(name) for name in self._unread(found, expected)
         }
-        _compare(self.base.name, found, expected, codes)
+        _compare(self.base.name, found, expected)
+        usual = found[config.embedding].dtype.itemsize
+        sizes = ((x.dtype.itemsize - usual) * math.prod(x.shape) for x in found.values())
+        self.surplus = sum(size for size in sizes if size > 0)
         return found
+
+    def _matched(self, targets: Targets, stored_names: Mapping[str, str]) -> dict[str, Layout]:
+        """The layout of each layer that has scales. A stack has that of its first expert."""
+        config, names, layouts = self.config, self.config.names, {}
+        stacks = {name for name, layer in config.layers().items() if layer.experts}
+        for layer in (*config.layers(), names.embedding, names.head):
+            usual = expert_layouts.of_expert(layer, 0) if layer in stacks else layer
+            keys = (f"{each}.weight_scale" for each in (usual, layer))
+            if (stored := next(filter(None, map(stored_names.get, keys)), None)) is None:
+                continue
+            known = [stored.removesuffix(".weight_scale"), *config.module_names(usual)]
+            layout = targets.find(known, "Embedding" if layer == names.embedding else "Linear")
+            if layout is None:
+                raise ValueError(f"{_misfit(self.base.name)} no config group targets {known[0]}.")
+            layouts[layer] = layout
+        return layouts
+
+    def _parts(self, layer: str, layout: Layout, shape: tuple[int, ...]) -> dict[str, Part]:
+        if cause := compressed_tensors.obstacle(layout.scheme, shape[-1]):
+            raise ValueError(f"{_misfit(self.base.name)} in {layer}, {cause}.")
+        return {f"{layer}.{name}": part for name, part in layout.parts(shape).items()}
+
+    def _expand_tables(self, found: dict[str, Lazy]) -> None:
+        """Replaces the tensors of a packed embedding or head by one that is read as float."""
+        config = self.config
+        shape = config.vocabulary, config.hidden
+        for name in (config.names.embedding, config.names.head):
+            if (layout := self._layouts.pop(name, None)) is None:
+                continue
+            if layout.scheme.inputs is not None:
+                raise ValueError(f"{self.base.name} rounds the input of {name}, which is not read.")
+            own = {n: found.pop(n) for n in [*found] if n.startswith(f"{name}.weight")}
+            _compare(self.base.name, own, self._parts(name, layout, shape))
+            floats = (x.dtype for x in (own[f"{name}.weight_scale"], *found.values()))
+            dtype = next(filter(FLOATS.__contains__, floats), np.dtype(jnp.bfloat16))
+            found[f"{name}.weight"] = _expanded(layout, name, own, shape, dtype)
 
     def _merged(self, found: dict[str, Lazy]) -> dict[str, Lazy]:
         """Merges an adapter in. A tied head is kept only if it then differs from the embedding."""
@@ -167,7 +218,7 @@ class Checkpoint:
                 del found[config.head]
         return found
 
-    def _unread(self, found: Mapping[str, Lazy], expected: Shapes) -> list[str]:
+    def _unread(self, found: Mapping[str, Lazy], expected: Collection[str]) -> list[str]:
         """A tensor is not among them, and so refused, if the model may well depend on it."""
         layers = {name.rpartition(".")[0] for name in expected}
         blocks = tuple(map(self.config.prefix, range(self.config.depth)))
@@ -214,12 +265,8 @@ class Checkpoint:
     def block(self, number: int) -> Params:
         """Returns a block's parameters on the device. Quantized weights stay packed."""
         block, start = self.config.blocks[number], self.config.prefix(number)
-        formats = {
-            name: self.scheme
-            for name in block.layers()
-            if self.scheme is not None and f"{start}{name}.weight_scale" in self.tensors
-        }
-        return jax.device_put(nest(read_block(block, start, self.tensors, formats, self.dtype)))
+        flat = read_block(block, start, self.tensors, self._layouts, self.dtype)
+        return jax.device_put(nest(flat))
 
     def lazy_params(self) -> Params:
         """The decoder's parameters, whose "layers" are an iterator that reads each in its turn."""
@@ -233,43 +280,44 @@ def read_block(
     block: Block,
     prefix: str,
     tensors: Mapping[str, Lazy],
-    formats: Mapping[str, Format],
-    dtype: np.dtype | None,
+    layouts: Mapping[str, Layout],
+    dtype: np.dtype,
 ) -> dict[str, Leaf]:
-    """The layers that have a format stay packed. They expand to `dtype`, or to their scales'."""
-    packed: dict[str, Leaf] = {}
-    for name, scheme in formats.items():
-        shape = block.layers()[name].shape
-        names = compressed_tensors.shapes(scheme, shape)
-        parts = {part: tensors[f"{prefix}{name}.{part}"].read() for part in names}
-        packed[f"{name}.weight"] = compressed_tensors.from_tensors(
-            scheme, parts, shape, parts["weight_scale"].dtype if dtype is None else dtype
-        )
+    """The layers that have a layout stay packed, and expand to `dtype`."""
+    packed = {
+        f"{name}.weight": _packed(layout, prefix + name, tensors, layer.shape, dtype)
+        for name, layer in block.layers().items()
+        if (layout := layouts.get(prefix + name))
+    }
     return {n: packed[n] if n in packed else tensors[prefix + n].read() for n in block.shapes()}
+
+
+def _packed(
+    layout: Layout, layer: str, tensors: Mapping[str, Lazy], shape: tuple[int, ...], dtype: np.dtype
+) -> QuantizedArray:
+    parts = {part: tensors[f"{layer}.{part}"].read() for part in layout.parts(shape)}
+    return layout.read(parts, shape, dtype)
+
+
+def _expanded(
+    layout: Layout, layer: str, tensors: Mapping[str, Lazy], shape: tuple[int, ...], dtype: np.dtype
+) -> Derived:
+    def make(rows: range) -> np.ndarray:
+        table = jax.jit(QuantizedArray.dequantize)(_packed(layout, layer, tensors, shape, dtype))
+        return np.asarray(table)[rows.start : rows.stop]
+
+    return Derived(shape, dtype, sum(tensor.nbytes for tensor in tensors.values()), make)
 
 
 def _misfit(model: str) -> str:
     return f"The weights of {model} do not fit its config.json:"
 
 
-def _dtypes(part: str, scheme: Format) -> tuple[DTypeLike, ...]:
-    if part.endswith("scale"):
-        return _FLOATS
-    if part == "weight":
-        return (jnp.float8_e4m3fn if scheme.grid.floating else jnp.int8,)
-    return (jnp.int32, jnp.int64) if part == "weight_shape" else (jnp.int32,)
-
-
 def _some(names: Collection[str]) -> str:
     return min(names) + (f" and {len(names) - 1} other tensors are" if len(names) > 1 else " is")
 
 
-def _compare(
-    model: str,
-    found: Mapping[str, Lazy],
-    expected: Shapes,
-    dtypes: Mapping[str, tuple[DTypeLike, ...]],
-) -> None:
+def _compare(model: str, found: Mapping[str, Lazy], expected: Mapping[str, Part]) -> None:
     problem = _misfit(model)
     if missing := expected.keys() - found:
         raise ValueError(f"{problem} {_some(missing)} missing.")
@@ -278,12 +326,10 @@ def _compare(
             f"{problem} {_some(extra)} not expected, and would change what a layer computes. "
             "Correct the config, or remove them."
         )
-    for name, shape in expected.items():
-        actual = found[name]
-        sizes = zip(shape, actual.shape, strict=False)
-        if len(shape) != len(actual.shape) or any(a not in (None, b) for a, b in sizes):
+    for name, (shape, dtypes) in expected.items():
+        if (actual := found[name]).shape != shape:
             raise ValueError(f"{problem} {name} has the shape {actual.shape}, not {shape}.")
-        if actual.dtype not in dtypes.get(name, _FLOATS):
+        if actual.dtype not in dtypes:
             raise ValueError(f"{problem} {name} is {actual.dtype}.")
 
 

@@ -26,10 +26,18 @@ def partners(spec: Spec, layers: Collection[str]) -> set[str]:
     return {name for group in fused if not group.isdisjoint(layers) for name in group} - {*layers}
 
 
+def warn(spec: Spec, formats: Mapping[str, Format]) -> None:
+    warn_of_experts(spec, formats)
+
+
 def warn_of_experts(spec: Spec, formats: Mapping[str, Format]) -> None:
     """Says what transformers will make of packed experts, unless it simply loads them."""
     layers = spec.layers()
-    if not (packed := {scheme for name, scheme in formats.items() if layers[name].experts}):
+    if not (
+        packed := {
+            scheme for name, scheme in formats.items() if name in layers and layers[name].experts
+        }
+    ):
         return
     if spec.twin is not None:
         LOG.info(
@@ -49,7 +57,7 @@ def with_group_size(
     recipe: Recipe, spec: Spec, inputs: Mapping[str, int], splittable: bool = True
 ) -> Recipe:
     """Checks the group size, or chooses the largest that splits over as many devices as any."""
-    if recipe.format.scales != "group":
+    if not recipe.takes_group_size:
         return recipe
     counts = [
         count

@@ -2,23 +2,33 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts, paths
-from jaxcomp.llm.io import serving
+from jaxcomp.llm.io import compressed_tensors, serving
+from jaxcomp.llm.io.packed_layouts import FLOATS
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.dense import Flat, Params
 from jaxcomp.llm.progress import LOG
+from jaxcomp.numerics.catalog import SCHEMES
 from jaxcomp.numerics.formats import Format
+from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
+from pallas_kernels.grids import FP4, FP8
 
-_FLOATS = jnp.float32, jnp.bfloat16, jnp.float16
+# Schemes by their codes, the dtype of their scales, and their groups of weights and of inputs.
+_BY_BLOCKS = {
+    (FP4, "float8_e4m3fn", 16, 16): "nvfp4",
+    (FP4, "float8_e4m3fn", 16, None): "nvfp4a16",
+    (FP4, "float8_e8m0fnu", 32, 32): "mxfp4",
+    (FP4, "float8_e8m0fnu", 32, None): "mxfp4a16",
+    **{(FP8, np.dtype(dtype).name, 128, 128): "fp8-block" for dtype in FLOATS},
+}
 
 
 class StoredBlock(NamedTuple):
@@ -53,11 +63,13 @@ def of(checkpoint: Checkpoint, params: Params) -> StoredParams:
         name: shape for name, shape in spec.outer_shapes().items() if name in checkpoint.tensors
     }
     stored_names = {spec.parameter_name(name).replace(".", "/"): name for name in ends}
-    shapes, layers = dict(ends), spec.layers()
+    shapes, layers = dict(ends), [*spec.layers()]
     for number, (start, block) in enumerate(pairs):
         for name, shape in block.shapes().items():
             stored_names[f"layers/{number}/{name.replace('.', '/')}"] = start + name
             shapes[start + name] = shape
+    tables = [name for name in spec.tables() if f"{name}.weight" in ends]
+    layers += tables
     _compare(
         given,
         shapes={path: shapes[name] for path, name in stored_names.items()},
@@ -66,7 +78,16 @@ def of(checkpoint: Checkpoint, params: Params) -> StoredParams:
     leaves = {name: given[path] for path, name in stored_names.items()}
 
     weights = {layer: leaves[f"{layer}.weight"] for layer in layers}
-    formats = _formats({n: w for n, w in weights.items() if isinstance(w, QuantizedArray)})
+    packed = {n: w for n, w in weights.items() if isinstance(w, QuantizedArray)}
+    formats = _formats(packed)
+    for name in filter(formats.__contains__, tables):
+        is_plain = packed[name].input_rounding is None
+        if not (is_plain and compressed_tensors.is_for_tables(formats[name])):
+            pattern = spec.parameter_name(f"{name}.weight").replace(".", "/")
+            raise ValueError(
+                f"{name} can be stored packed only as integers, with its input left as it is. "
+                f"Give jaxcomp.quantize exclude={[pattern]!r}, or use jaxcomp.save."
+            )
     if unlike := [
         start + group[0]
         for start, block in pairs
@@ -74,14 +95,34 @@ def of(checkpoint: Checkpoint, params: Params) -> StoredParams:
         if len({formats.get(start + name) for name in group}) > 1
     ]:
         LOG.warning("vLLM cannot load this: it fuses %s with a layer stored otherwise.", unlike[0])
-    serving.warn_of_experts(spec, formats)
+    _warn_of_global_scales(pairs, packed)
+    serving.warn(spec, formats)
+    head = (
+        []
+        if spec.head_table in formats and not (spec.tied and spec.head in ends)
+        else [spec.names.head]
+    )
     return StoredParams(
         ends={name: leaves[name] for name in ends},
         blocks=[_block(start, block, leaves, formats) for start, block in pairs],
         formats=formats,
-        ignored=[name for name in (*layers, spec.names.head) if name not in formats],
+        ignored=[name for name in spec.layers() if name not in formats] + head,
         dtype=np.dtype(leaves[spec.embedding].dtype),
     )
+
+
+def _warn_of_global_scales(
+    blocks: Iterable[tuple[str, Block]], packed: Mapping[str, QuantizedArray]
+) -> None:
+    for group in ([start + n for n in names] for start, x in blocks for names in x.readers()):
+        units = [packed[name].scales.super_scale for name in group if name in packed]
+        found = [hosts.whole(unit) for unit in units if unit is not None]
+        if not all(np.array_equal(unit, found[0]) for unit in found):
+            LOG.warning(
+                "vLLM would compute wrongly: it fuses %s with a layer of another global scale.",
+                group[0],
+            )
+            return
 
 
 def _compare(leaves: Flat, shapes: Mapping[str, tuple[int, ...]], packable: set[str]) -> None:
@@ -97,13 +138,13 @@ def _compare(leaves: Flat, shapes: Mapping[str, tuple[int, ...]], packable: set[
                 f"{name} has the shape {leaf.shape}, and config.json gives it {shapes[name]}. A "
                 "pruned model does not fit a Hugging Face folder. Use jaxcomp.save for it."
             )
-        if leaf.dtype not in _FLOATS:
+        if leaf.dtype not in FLOATS:
             raise ValueError(f"{name} is {leaf.dtype}, not float32, bfloat16 or float16.")
     packed = (name for name, leaf in leaves.items() if isinstance(leaf, QuantizedArray))
     if wrong := [name for name in packed if name not in packable]:
         patterns = sorted({re.sub(r"/\d+/", "/*/", name) for name in wrong})
         raise ValueError(
-            f"{wrong[0]} is packed, and only a block's dense layers and experts can be stored so. "
+            f"{wrong[0]} is packed, and only dense layers, experts and the embedding can be. "
             f"Give jaxcomp.quantize exclude={patterns!r}, or use jaxcomp.save."
         )
 
@@ -123,15 +164,30 @@ def _formats(weights: Mapping[str, QuantizedArray]) -> dict[str, Format]:
 def _format(name: str, weight: QuantizedArray) -> Format:
     if weight.rows != tuple(range(len(weight.shape) - 1)):
         raise ValueError(f"{name} cannot be stored: its codes are not packed output by output.")
-    scheme = Format(weight.grid, "channel", symmetric=weight.zero is None)
-    if (rounding := weight.input_rounding) is not None and rounding.grid is not None:
-        if rounding.grid != weight.grid:
-            raise ValueError(f"{name} cannot be stored: its weights and inputs differ in type.")
-        scheme = dataclasses.replace(scheme, inputs="token" if rounding.scale is None else "tensor")
-    (rows, groups), (outputs, inputs) = weight.scale.shape[-2:], weight.shape[-2:]
+    found, (outputs, inputs) = weight.scales, weight.shape[-2:]
+    rows, groups = found.scale.shape[-2:]
+    scheme = Format(
+        weight.grid, "channel" if rows == outputs else "tensor", None, found.zero is None
+    )
     if groups > 1:
-        return dataclasses.replace(scheme, scales="group", group_size=inputs // groups)
-    return scheme if rows == outputs else dataclasses.replace(scheme, scales="tensor")
+        scheme = dataclasses.replace(scheme, scales="group", group_size=inputs // groups)
+    rounding = weight.input_rounding or InputRounding(None, None, None)
+    if rounding.group_size is not None or found.scale.dtype not in FLOATS:
+        key = weight.grid, found.scale.dtype.name, inputs // groups, rounding.group_size
+        if key not in _BY_BLOCKS:
+            raise ValueError(f"{name} cannot be stored: compressed-tensors has no such scales.")
+        scheme = SCHEMES[_BY_BLOCKS[key]]
+    elif found.minimum is not None or found.super_scale is not None:
+        raise ValueError(f"{name} cannot be stored: compressed-tensors has no such scales.")
+    elif rounding.grid is not None:
+        scheme = dataclasses.replace(scheme, inputs="token" if rounding.scale is None else "tensor")
+    if rounding.grid != scheme.input_grid:
+        raise ValueError(f"{name} cannot be stored: its weights and inputs differ in type.")
+    if (size := scheme.block_rows) > 1:
+        scale = np.asarray(hosts.whole(found.scale))
+        if not np.array_equal(scale, scale[..., np.arange(outputs) // size * size, :]):
+            raise ValueError(f"{name} cannot be stored: the rows of a block differ in their scale.")
+    return scheme
 
 
 def _block(start: str, block: Block, leaves: Flat, formats: Mapping[str, Format]) -> StoredBlock:
@@ -147,7 +203,10 @@ def _block(start: str, block: Block, leaves: Flat, formats: Mapping[str, Format]
         return StoredBlock(params, dict)
     # Of the block's formats, the one that leaves the fewest places to fold into holds for all.
     scheme, dtype = min(
-        ((formats[start + layer], weight.scale.dtype) for layer, weight in packed.items()),
+        (
+            (formats[start + layer], x.scale.dtype if x.scale.dtype in FLOATS else x.dtype)
+            for layer, x in packed.items()
+        ),
         key=lambda pair: len(block.smoothable(*pair)),
     )
     foldable = block.smoothable(scheme, dtype)

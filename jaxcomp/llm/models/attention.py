@@ -4,6 +4,7 @@ import dataclasses
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.llm.models import flash, rope
@@ -14,6 +15,7 @@ from jaxcomp.llm.models.norms import RMSNorm
 from jaxcomp.llm.models.parts import CACHE_SCALES, Mixer, Pass
 from jaxcomp.llm.models.rope import Rope
 from jaxcomp.llm.models.softmax import Softmax, attend
+from pallas_kernels.grids import FP8
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -26,6 +28,8 @@ class Attention(Mixer):
       rope: None in a block that has no positions.
       head_norms: those of the queries and of the keys, if any: of each head, or of all together.
       sinks: the name of a [heads] tensor of scores that take weight from every key, if any.
+      rounds_cache: whether keys and values are rounded to float8, in steps of its `CACHE_SCALES`.
+        A scale of 0 leaves them as they are.
     """
 
     query: Dense
@@ -37,6 +41,7 @@ class Attention(Mixer):
     softmax: Softmax
     head_norms: tuple[RMSNorm, RMSNorm] | None = None
     sinks: str | None = None
+    rounds_cache: bool = False
 
     @classmethod
     def read(
@@ -98,7 +103,20 @@ class Attention(Mixer):
         q_norm, k_norm = self.head_norms or (None, None)
         q, k = self.placed(params, q, q_norm, run), self.placed(params, k, k_norm, run)
         sinks = None if self.sinks is None else lookup(params, self.sinks)
-        return mix(q, k, self.in_heads(v), self.softmax, run, sinks)
+        return mix(q, *self.stored(params, k, self.in_heads(v), run), self.softmax, run, sinks)
+
+    def stored(
+        self, params: Params, k: jax.Array, v: jax.Array, run: Pass
+    ) -> tuple[jax.Array, jax.Array]:
+        """The keys and values as a server's cache gives them back."""
+        run.show_cached(k, v)
+        if self.rounds_cache:
+            k_scale, v_scale = (lookup(params, name) for name in CACHE_SCALES)
+            return _rounded(k, k_scale), _rounded(v, v_scale)
+        return k, v
+
+    def with_cache_scales(self) -> Self:
+        return dataclasses.replace(self, rounds_cache=True)
 
     def placed(self, params: Params, x: jax.Array, norm: RMSNorm | None, run: Pass) -> jax.Array:
         """Normalizes and turns queries or keys, and returns them as `in_heads` does."""
@@ -120,7 +138,8 @@ class Attention(Mixer):
 
     def vectors(self) -> Shapes:
         norms = {name: s for norm in self.head_norms or () for name, s in norm.shapes().items()}
-        return norms if self.sinks is None else norms | {self.sinks: (self.heads,)}
+        sinks: Shapes = {} if self.sinks is None else {self.sinks: (self.heads,)}
+        return norms | sinks | dict.fromkeys(CACHE_SCALES if self.rounds_cache else (), (1,))
 
     def splits(self, devices: int) -> bool:
         """Key-value heads are either split or replicated."""
@@ -146,6 +165,12 @@ class Attention(Mixer):
         return 4 * length * self.key.outputs
 
 
+def _rounded(x: jax.Array, scale: jax.Array) -> jax.Array:
+    is_set = scale[0] > 0
+    step = jnp.where(is_set, scale[0], 1).astype(jnp.float32)
+    return jnp.where(is_set, (FP8.nearest(x.astype(jnp.float32) / step) * step).astype(x.dtype), x)
+
+
 def mix(
     q: jax.Array,
     k: jax.Array,
@@ -155,8 +180,6 @@ def mix(
     sinks: jax.Array | None = None,
 ) -> jax.Array:
     """`softmax.attend`, through the cache or a fused kernel if the pass has one."""
-    for name, x in zip(CACHE_SCALES, (k, v), strict=True):
-        run.show(name, x)
     if run.at is not None:
         run.cache = run.cache.write(k, v, run.at)
         return run.cache.attend(q, run.at, softmax, sinks).reshape(*q.shape[:2], -1)

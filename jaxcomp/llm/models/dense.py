@@ -71,7 +71,7 @@ class Dense:
 
     def takes_factors(self, format: Format, dtype: np.dtype) -> bool:
         """They go into its rows' scales, which must exist and have more range than float16."""
-        return format.scales != "tensor" and dtype != jnp.float16
+        return format.scales_rows and dtype != jnp.float16
 
     def unit(self, factors: jax.Array) -> float:
         return 1
@@ -88,7 +88,13 @@ def lookup(params: Params, name: str) -> Any:
 
 
 def times(leaf: Leaf, factors: jax.Array | float) -> Any:
-    """Multiplies a float tensor, or the scales of a packed one, and keeps its dtype."""
+    """Multiplies a float tensor, or the outermost scales of a packed one, and keeps its dtype."""
     if isinstance(leaf, QuantizedArray):
-        return dataclasses.replace(leaf, scale=times(leaf.scale, factors))
+        scales = leaf.scales._asdict()
+        outer = (
+            f"super_{name}" if scales[f"super_{name}"] is not None else name
+            for name in ("scale", "minimum")
+        )
+        changed = {name: times(scales[name], factors) for name in outer if scales[name] is not None}
+        return dataclasses.replace(leaf, **changed)
     return (leaf.astype(np.float32) * factors).astype(leaf.dtype)

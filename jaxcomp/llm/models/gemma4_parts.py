@@ -7,7 +7,7 @@ Each block takes the first of those and moves it to the end, and so equal blocks
 """
 
 import dataclasses
-from typing import Literal
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +88,14 @@ class SharingAttention(Attention):
             k, v = jnp.split(self.in_heads(run.shared), 2, 2)
         if self.sharing == "gives":
             run.shared = jnp.concat([k, v], axis=2).reshape(*x.shape[:2], -1)
+        k, v = self.stored(params, k, v, run)
         mixed = mix(self.placed(params, q, q_norm, run), k, v, self.softmax, run)
         return run.through(self.output, params, run.unpadded(mixed))
+
+    def with_cache_scales(self) -> Self:
+        if self.sharing == "takes":
+            raise ValueError("some blocks read the keys and values of others")
+        return super().with_cache_scales()
 
     def readers(self) -> tuple[tuple[Dense, ...], ...]:
         count = 1 if self.sharing == "takes" else 2 if self.keys_are_values else 3

@@ -90,7 +90,8 @@ class LatentAttention(Mixer):
         k, v = jnp.split(expanded(self.key_value_up, latent), [still], -1)
         q = jnp.concat([q, self.rope.rotate(turning, positions)], axis=-1)
         shared = self.rope.rotate(shared[:, :, None], positions).repeat(self.heads, 2)
-        mixed = mix(q, jnp.concat([k, shared], axis=-1), v, self.softmax, run)
+        run.show_cached(k := jnp.concat([k, shared], axis=-1), v)
+        mixed = mix(q, k, v, self.softmax, run)
         return run.through(self.output, params, run.unpadded(mixed))
 
     def _ups(self) -> list[tuple[RMSNorm, Dense]]:
@@ -98,6 +99,9 @@ class LatentAttention(Mixer):
 
     def empty_cache(self, blocks: int, rows: int, positions: int, dtype: np.dtype) -> Cache:
         return Cache.empty(blocks, rows, positions, dtype, heads=self.heads, sizes=self.sizes)
+
+    def with_cache_scales(self) -> Self:
+        raise ValueError("its cache holds a latent vector, rather than keys and values")
 
     def readers(self) -> tuple[tuple[Dense, ...], ...]:
         return (self.query, self.latent), *((layer,) for _, layer in self._ups()), (self.output,)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,10 @@ class Pass:
         if self.observe is not None:
             self.observe(name, x)
 
+    def show_cached(self, keys: jax.Array, values: jax.Array) -> None:
+        for name, x in zip(CACHE_SCALES, (keys, values), strict=True):
+            self.show(name, x)
+
     def positions(self, x: jax.Array) -> jax.Array:
         count = jnp.arange(x.shape[1])
         return count if self.at is None else self.at.position + count
@@ -95,6 +99,10 @@ class Mixer(Branch, Protocol):
 
     def empty_cache(self, blocks: int, rows: int, positions: int, dtype: np.dtype) -> Any:
         """A cache for a stack of such blocks, and `rows` sequences of this many positions."""
+
+    def with_cache_scales(self) -> Self:
+        """The same with a float8 cache, if it keeps keys and values. It may raise a ValueError."""
+        return self
 
     def cache_bytes(self, length: int) -> int:
         """Those of a 16-bit cache for one sequence."""

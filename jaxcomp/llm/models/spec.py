@@ -1,6 +1,7 @@
 """Turns a config.json into a `Spec`, and refuses whatever the decoder would get wrong."""
 
 import dataclasses
+from typing import Self
 
 from jaxcomp.llm.models import families
 from jaxcomp.llm.models.architecture import Names, TokenizerClass, Twin
@@ -10,6 +11,7 @@ from jaxcomp.llm.models.dense import Dense, Shapes
 from jaxcomp.llm.models.ends import Embedding, Logits
 from jaxcomp.llm.models.multimodal import MULTIMODAL
 from jaxcomp.llm.models.norms import Norm
+from jaxcomp.llm.models.parts import CACHE_SCALES
 from jaxcomp.spelling import option
 
 # These have a head that predicts no tokens.
@@ -28,6 +30,7 @@ class Spec:
       norm: the one before the head.
       needs_start: see `Architecture`.
       twin: the same.
+      family: the `model_type` of the text model.
     """
 
     tied: bool
@@ -41,6 +44,7 @@ class Spec:
     tokenizer: TokenizerClass
     needs_start: bool
     twin: Twin | None = dataclasses.field(compare=False)
+    family: str = dataclasses.field(compare=False)
 
     @property
     def vocabulary(self) -> int:
@@ -81,6 +85,32 @@ class Spec:
             for name, layer in block.layers().items()
         }
 
+    @property
+    def head_table(self) -> str:
+        """The name of the layer whose weight makes the logits."""
+        return self.names.embedding if self.tied else self.names.head
+
+    def tables(self) -> list[str]:
+        """The names of the embedding and of a head that is not tied. Both can be quantized."""
+        return [self.names.embedding, *[self.names.head] * (not (self.tied or self.bare))]
+
+    def with_cache_scales(self) -> Self:
+        """The model with a float8 key-value cache. Blocks that have one gain `CACHE_SCALES`."""
+        try:
+            blocks = tuple(
+                dataclasses.replace(block, attention=block.attention.with_cache_scales())
+                for block in self.blocks
+            )
+        except ValueError as error:
+            raise ValueError(
+                f"This {self.family} cannot have scales for its key-value cache: {error}."
+            ) from None
+        return dataclasses.replace(self, blocks=blocks)
+
+    @property
+    def has_cache_scales(self) -> bool:
+        return any(CACHE_SCALES[0] in block.attention.vectors() for block in self.blocks)
+
     def floats(self) -> list[str]:
         """The names of the dense layers that always stay float, but for the head."""
         inner = (
@@ -100,6 +130,14 @@ class Spec:
         names = self.names
         known = {"embed_tokens": names.embedding, "norm": names.norm, "lm_head": names.head}
         return f"{known.get(module, names.root + module)}.{tensor}"
+
+    def module_names(self, name: str) -> list[str]:
+        """Those that a module may have once transformers has loaded it.
+
+        AutoModel has no first prefix, and AutoModelForCausalLM may build no tower.
+        """
+        bare = name.partition(".")[2] if self.bare else name
+        return [*filter(None, dict.fromkeys([name, bare, name.replace(self.names.root, "model.")]))]
 
     def parameter_name(self, stored: str) -> str:
         """The reverse."""
@@ -149,4 +187,5 @@ def parse(given: Json) -> Spec:
         tokenizer=(whole or architecture).tokenizer,
         needs_start=architecture.needs_start,
         twin=architecture.twin(config) if whole is None and not bare else None,
+        family=architecture.model_type,
     )
