@@ -13,14 +13,12 @@ import numpy as np
 from jaxcomp.graph import hosts
 from jaxcomp.llm.io import companions, destination, files, stored_params, writer
 from jaxcomp.llm.io.checksums import REPORT_VERSION
-from jaxcomp.llm.io.gguf import blocks
+from jaxcomp.llm.io.gguf import stored_params as gguf_params
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.io.stored_params import StoredParams
 from jaxcomp.llm.io.writer import Writer
 from jaxcomp.llm.models.dense import Params
-from jaxcomp.numerics.formats import Format
-from jaxcomp.numerics.quantized_array import QuantizedArray
 
 
 def save(
@@ -41,8 +39,8 @@ def save(
       The absolute path of `out`.
     """
     folder = Path(os.path.realpath(files.local(out)))
-    stored = stored_params.of(checkpoint, params)
-    stored = stored._replace(formats=stored.formats | _gguf_formats(checkpoint, stored))
+    is_gguf = gguf_params.need_gguf(params) if format is None else format == "gguf"
+    stored = (gguf_params.of if is_gguf else stored_params.of)(checkpoint, params)
     kind = writer.choose(stored.formats, format)
     kind.check(checkpoint.config, stored.formats)
     workspace, output = None, None
@@ -68,18 +66,6 @@ def save(
         if workspace is not None and not staging.holds_replaced():
             shutil.rmtree(workspace, ignore_errors=True)
     return folder
-
-
-def _gguf_formats(checkpoint: Checkpoint, stored: StoredParams) -> dict[str, Format]:
-    """Those of the layers that are packed in one of GGUF's types."""
-    leaves = dict(stored.ends)
-    for number, block in enumerate(stored.blocks):
-        leaves |= {checkpoint.config.prefix(number) + name: x for name, x in block.params.items()}
-    return {
-        name.removesuffix(".weight"): format_
-        for name, leaf in leaves.items()
-        if isinstance(leaf, QuantizedArray) and (format_ := blocks.format_of(leaf))
-    }
 
 
 def _workspace(out: Path) -> Path:

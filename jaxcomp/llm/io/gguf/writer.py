@@ -3,7 +3,6 @@
 import errno
 import functools
 import json
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -41,7 +40,7 @@ class GgufWriter:
     not run as transformers does. Neither reads a weight.
     """
 
-    MENU: ClassVar[tuple[str, ...]] = ()
+    MENU: ClassVar[tuple[str, ...]] = "q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"
 
     def __init__(
         self,
@@ -64,7 +63,7 @@ class GgufWriter:
         widths |= layout.widths(spec)
         for name, format_ in formats.items():
             if name not in widths:
-                cause = "it is no layer of this model"
+                cause = "llama.cpp reads it only as float"
             elif not isinstance(format_, GgufFormat):
                 cause = f"llama.cpp has no type {format_.name or format_}"
             elif not widths[name]:
@@ -95,20 +94,17 @@ class GgufWriter:
 
     @staticmethod
     def overhead(checkpoint: Checkpoint) -> int:
-        spec, has_head = checkpoint.config, _has_head(checkpoint)
-        own = Layout(checkpoint.raw_config, has_head)
+        own = Layout(checkpoint.raw_config, _has_head(checkpoint))
         metadata, size = _metadata(checkpoint, own), 24 + _ALIGNMENT
         try:
             metadata |= _vocabulary(checkpoint)
         except FileNotFoundError:  # A plan needs only config.json.
-            size += _TOKEN_BYTES * spec.vocabulary
+            size += _TOKEN_BYTES * checkpoint.config.vocabulary
         for key, x in metadata.items():
             size += 12 + len(key.encode()) + header.value_bytes(x.value, x.type, x.sub_type)
         shapes = {x.name: x.shape for x in own.entries}
         shapes |= {name: x.shape for name, x in own.constants.items()}
         size += sum(24 + len(name) + 8 * len(shape) + _ALIGNMENT for name, shape in shapes.items())
-        if spec.tied and has_head:
-            size += math.prod(spec.outer_shapes()[spec.head]) * checkpoint.dtype.itemsize
         return size + sum(x.nbytes for x in own.constants.values())
 
     @staticmethod
@@ -241,7 +237,7 @@ def _config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1)
-def _vocabulary(checkpoint: Checkpoint) -> Mapping[str, GGUFValue]:
+def _vocabulary(checkpoint: Checkpoint) -> dict[str, GGUFValue]:
     return vocabulary.metadata(checkpoint)
 
 
