@@ -171,7 +171,7 @@ def main() -> None:
         for stream in batch.streams:
             waiting.save(store.Address(number, stream), dict(enumerate(inputs)))
     with jax.set_mesh(mesh):
-        block.BlockSolver(work)(0, params, batches, waiting)
+        block.BlockSolver(work, {})(0, params, batches, waiting)
 
     print(
         "| stage | alive, GiB | outputs and temporaries | peak | compile, s |\n" + "|---" * 5 + "|"

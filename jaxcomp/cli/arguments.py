@@ -1,17 +1,19 @@
 """The commands and their flags. Those that Python has too come from its lists of options."""
 
 import argparse
+import functools
 import typing
 from collections.abc import Callable, Iterable
 
 import jaxcomp
 from jaxcomp.llm import options
+from jaxcomp.numerics import schemes
 from jaxcomp.ptq.options import Description, Option, listed
 
 _MODEL = "a folder, or a name on the Hugging Face Hub"
 _JSON = "print one JSON object"
 COMMANDS = {
-    "quantize": "Write a compressed-tensors checkpoint for transformers and vLLM.",
+    "quantize": "Write a compressed-tensors checkpoint for transformers and vLLM, or a GGUF.",
     "plan": "Work out the memory, disk and time that quantize needs, from config.json.",
     "evaluate": "Measure models' perplexity, and their KL divergence from a reference.",
     "generate": "Answer or continue a prompt.",
@@ -92,7 +94,7 @@ def _add(command: argparse.ArgumentParser, option: Option) -> None:
 
 def _converter(kinds: set[object], about: Description) -> Callable[[str], object]:
     if about.choices:
-        return _name
+        return functools.partial(schemes.spelled, known=about.choices)
     if str in kinds:
         return _filled
     if any(typing.get_origin(kind) is typing.Literal for kind in kinds):
@@ -110,11 +112,6 @@ def _converter(kinds: set[object], about: Description) -> Callable[[str], object
 
 def _count_or_name(text: str) -> int | str:
     return int(text) if text.isdecimal() else text.lower()
-
-
-def _name(text: str) -> str:
-    """Takes other tools' spelling too, such as FP8_DYNAMIC."""
-    return text.lower().replace("_", "-")
 
 
 def _filled(text: str) -> str:

@@ -3,11 +3,14 @@
 # ruff: noqa: RUF009  `described` returns a field, and not a shared default.
 
 import dataclasses
+import decimal
 import numbers
 import os
+import re
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from jaxcomp.numerics import schemes
 from jaxcomp.ptq.options import RecipeOptions, described, listed
 from jaxcomp.spelling import option
 
@@ -21,6 +24,19 @@ WINDOWS = 32
 FILES = "plain text, or of records in JSON, JSON Lines, CSV, TSV or Parquet"
 _COLUMN = "the field of a record that holds its text, chat or tokens"
 _LAST_SEED = 2**31 - 1
+_DEFAULT_SCHEMES = {"compressed-tensors": "w4a16", "gguf": "q4_k"}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)", re.IGNORECASE)
+
+
+def parse_size(size: int | str, what: str = "A memory limit") -> int:
+    """Returns the bytes of a size such as "8GiB" or "1.5 GB"."""
+    count = size
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
+        power = " KMGT".index((match[2] or " ").upper())
+        count = int(decimal.Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+    if not isinstance(count, int) or count <= 0:
+        raise ValueError(f"{what} is a size such as 8GiB or 1.5GB, not {size!r}.")
+    return count
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +68,25 @@ class CommonOptions:
 class JobOptions(CommonOptions, RecipeOptions):
     """The options of `quantize`."""
 
+    format: str | None = described(
+        None,
+        "the kind of output (default: the one that stores the scheme; gguf's own default is q4_k)",
+        choices=tuple(_DEFAULT_SCHEMES),
+    )
+    size: int | str | None = described(
+        None,
+        "choose each layer's scheme, so that the weights take this much, such as 4.5GB",
+        "SIZE",
+    )
+    bits: float | None = described(
+        None, "or this many bits for a quantized weight, scales included", "B", least=1, most=16
+    )
+    embedding: bool | None = described(
+        None, "quantize the embedding and lm_head too (default: on for gguf)"
+    )
+    kv_cache: str | None = described(
+        None, "store static scales for a key-value cache of this type", choices=("fp8",)
+    )
     calibration: Text | None = described(
         None, f"the text to calibrate on: a file of {FILES} (default: the model writes it)", "FILE"
     )
@@ -89,6 +124,44 @@ class JobOptions(CommonOptions, RecipeOptions):
             raise ValueError(
                 f"{option('column')} names a column of {option('calibration')}, which is not given."
             )
+        if not isinstance(self.rules, str | Mapping):
+            object.__setattr__(self, "rules", tuple(self.rules))  # It may be an iterator.
+        if self.size is not None:
+            object.__setattr__(self, "size", parse_size(self.size, option("size")))
+        if self.format not in (None, *_DEFAULT_SCHEMES):
+            known = " or ".join(_DEFAULT_SCHEMES)
+            raise ValueError(f"Unknown format {self.format!r}. Choose {known}.")
+        if self.kv_cache not in (None, "fp8"):
+            raise ValueError(f"{option('kv_cache')} can only be fp8, not {self.kv_cache!r}.")
+        if self.kv_cache is not None and self.output == "gguf":
+            raise ValueError(
+                f"A GGUF has no place for {option('kv_cache')}. llama.cpp quantizes its cache at "
+                "run time, with --cache-type-k and --cache-type-v."
+            )
+        deciding = "size", "bits", "scheme", "group_size"
+        given = [option(name) for name in deciding if getattr(self, name) is not None]
+        if self.has_target and given[1:]:
+            raise ValueError(
+                f"{given[0]} chooses each layer's scheme, so it does not go with {given[1]}. "
+                f"{option('rules')} fixes that of some layers."
+            )
+
+    @property
+    def output(self) -> str:
+        """The kind of output."""
+        return self.format or schemes.output_of(schemes.spelled(self.scheme))
+
+    @property
+    def default_scheme(self) -> str:
+        return _DEFAULT_SCHEMES[self.output]
+
+    @property
+    def has_target(self) -> bool:
+        return self.size is not None or self.bits is not None
+
+    @property
+    def quantizes_tables(self) -> bool:
+        return self.output == "gguf" if self.embedding is None else self.embedding
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """What `quantize` and `evaluate` return. Each prints as text, and shows as HTML in a notebook."""
 
+import collections
 import copy
 import dataclasses
 import re
@@ -93,10 +94,10 @@ class Report:
 
     Attributes:
       out: the folder.
-      bytes: the size of the result's tensors.
+      bytes: the size of the result's tensors, or of a GGUF file.
       original_bytes: the size of the float model's.
-      layers: for each quantized layer, its `name`, `method`, `error`, `rtn_error`, `note` and
-        `tokens`. An expert has its own, with its number in brackets.
+      layers: for each quantized layer, its `name`, `method`, `error`, `rtn_error`, `note`,
+        `tokens` and `scheme`. An expert has its own, with its number in brackets.
       quality: the score against the float model, or None if there was no text to score.
     """
 
@@ -121,11 +122,16 @@ class Report:
 
     def _summary(self) -> Iterator[str]:
         settings = self._content["settings"]
+        schemes = collections.Counter(layer.scheme or settings["scheme"] for layer in self.layers)
+        is_mixed = len(schemes) > 1 or "scheme" not in settings
         yield (
-            f"Wrote {self.out}: {len(self.layers)} layers in {settings['scheme']} by "
+            f"Wrote {self.out}: {len(self.layers)} layers "
+            f"in {'mixed schemes' if is_mixed else settings['scheme']} by "
             f"{settings['method']}, {display.megabytes(self.bytes)} from "
             f"{display.megabytes(self.original_bytes)}."
         )
+        if is_mixed:
+            yield f"Layers: {', '.join(f'{n} in {name}' for name, n in schemes.most_common())}."
         if tokens := self._content["calibration"]["tokens"]:
             yield f"Calibrated on {tokens:,} tokens."
         if counts := [x.tokens for x in self.layers if x.name[-1] == "]" and x.tokens is not None]:
@@ -153,6 +159,7 @@ class Report:
                 f"worst {shares[worst]:.2f} ({worst})."
             )
         notes = [f"{layer.name}: {layer.note}." for layer in self.layers if layer.note]
+        notes += [f"{name}: {note}." for name, note in self._content.get("left_float", {}).items()]
         yield from notes[:_MOST_NOTES]
         if len(notes) > _MOST_NOTES:
             yield f"{len(notes) - _MOST_NOTES} more layers have notes."

@@ -4,22 +4,20 @@ import re
 from collections.abc import Iterable
 
 from jaxcomp.graph import paths
-from jaxcomp.llm.io import serving
-from jaxcomp.llm.models.dense import Dense
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import LOG
 from jaxcomp.spelling import option
 
 
-def select(
-    spec: Spec, patterns: Iterable[str], servable: bool = True
-) -> tuple[dict[str, Dense], list[str]]:
-    """Returns the layers to quantize, and the names of those that stay float."""
-    layers, head = spec.layers(), spec.names.head
-    names, ignored = [*layers, head], {head}
-    for pattern in patterns:
-        ignored |= _matching(pattern, [*names, *spec.floats()])
-    if (partners := serving.partners(spec, ignored)) and servable:
+def layers(
+    spec: Spec, ignore: Iterable[str], fused: list[tuple[str, ...]], servable: bool = True
+) -> list[str]:
+    """Returns the blocks' layers that are not ignored, nor fused with one that is."""
+    ignored = {name for pattern in ignore for name in matching(spec, pattern)}
+    partners = {
+        name for group in fused if not ignored.isdisjoint(group) for name in group
+    } - ignored
+    if partners and servable:
         kinds = ", ".join(sorted({name.rpartition(".")[2] for name in partners}))
         LOG.warning("Leaving %s float too, where vLLM fuses them with an ignored layer.", kinds)
         ignored |= partners
@@ -28,9 +26,22 @@ def select(
             "The saved progress splits layers that vLLM fuses. For vLLM, pass %s.",
             option("restart", True),
         )
-    if not (chosen := {name: layer for name, layer in layers.items() if name not in ignored}):
+    if not (chosen := [name for name in spec.layers() if name not in ignored]):
         raise ValueError(f"{option('ignore')} leaves no layer to quantize.")
-    return chosen, [name for name in names if name in ignored]
+    return chosen
+
+
+def tables(spec: Spec, ignore: Iterable[str]) -> list[str]:
+    """Returns those of `spec.tables()` that are not ignored."""
+    ignored = {name for pattern in ignore for name in matching(spec, pattern)}
+    return [name for name in spec.tables() if name not in ignored]
+
+
+def matching(spec: Spec, pattern: str) -> set[str]:
+    """Returns the layers that a pattern names. A tied head stands for the embedding."""
+    names = [*spec.layers(), spec.names.embedding, spec.names.head, *spec.floats()]
+    found = _matching(pattern, names)
+    return found | {spec.names.embedding} if spec.tied and spec.names.head in found else found
 
 
 def _matching(pattern: str, names: list[str]) -> set[str]:

@@ -1,7 +1,6 @@
 """What is to be quantized and how, with every default filled in. It takes only config.json."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,10 +8,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.llm import selection
+from jaxcomp.llm import assignment
+from jaxcomp.llm.budget import Budget
 from jaxcomp.llm.data import batching
-from jaxcomp.llm.io import serving, writer
+from jaxcomp.llm.io import serving
 from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.io.writer import Writer
 from jaxcomp.llm.models.dense import Dense
 from jaxcomp.llm.models.dtypes import working_dtype
 from jaxcomp.llm.models.spec import Spec, text_config
@@ -31,6 +32,9 @@ _FORWARD_BYTES, _MOST_BATCH_TOKENS = 2**31, 2**15
 # The correction is a regression on a layer's inputs, so it needs a few tokens for each of them.
 _CORRECTED_PER_INPUT, _LEAST_CORRECTED_SHARE = 4, 0.25
 _MOST_OPENINGS = 2**15
+# Gradients are taken on at least this many tokens, or this share of them. The head's Hessian is
+# gathered from this many for each of its inputs.
+_LEAST_PROBED, _PROBED_SHARE, _SURVEYED_PER_INPUT = 2048, 1 / 32, 2
 
 
 class Machine(NamedTuple):
@@ -50,8 +54,12 @@ class Job:
     """One quantization.
 
     Attributes:
-      chosen: the layers to quantize.
-      ignored: the layers that stay float.
+      kind: the writer.
+      formats: that of each layer to quantize. With a budget they are a guess, until the layers
+        have been measured.
+      notes: why a layer is not in the format that was asked for.
+      budget: the target size, if there is one.
+      scales_cache: whether the key-value cache gets scales, which `config` then has.
       dtype: that of the stored weights.
       has_text: whether calibration text is given.
       samples: how many sequences it calibrates on, which is 0 if its recipe needs none.
@@ -64,8 +72,11 @@ class Job:
     config: Spec
     recipe: Recipe
     machine: Machine
-    chosen: Mapping[str, Dense]
-    ignored: list[str]
+    kind: type[Writer]
+    formats: Mapping[str, Format]
+    notes: Mapping[str, str]
+    budget: Budget | None
+    scales_cache: bool
     dtype: np.dtype
     has_text: bool
     samples: int
@@ -92,30 +103,43 @@ class Job:
             raise ValueError(
                 f"{option('layer_parallel', True)} runs on one host. Leave it out to use several."
             )
-        chosen, ignored = selection.select(spec, options.ignore, servable)
-        inputs = {name: layer.inputs for name, layer in chosen.items()}
-        recipe = serving.with_group_size(recipe, spec, inputs, servable)
+        assignment.check(recipe, options)
+        recipe, kind, formats, menus, notes = assignment.assign(spec, recipe, options, servable)
+        keys = itertools.product((raw, text_config(raw)), ("dtype", "torch_dtype"))
+        stated = next((config[key] for config, key in keys if config.get(key)), None)
+        dtype = jnp.dtype(stated if stated in ("bfloat16", "float16") else "float32")
+        budget, scales_cache = None, options.kv_cache is not None
+        spec = spec.with_cache_scales() if scales_cache else spec
+        if options.has_target:
+            assert not isinstance(options.size, str)
+            overhead = kind.overhead(checkpoint)
+            budget = Budget(options.size, options.bits, spec, kind, formats, menus, dtype, overhead)
+            formats = budget.choose()
+        kind.check(spec, formats)
 
+        needs_data = recipe.needs_data or scales_cache or budget is not None
         has_text = options.calibration is not None
         samples, length = _ON_A_CPU if machine.platform == "cpu" else _ON_AN_ACCELERATOR
         samples = options.samples or samples
-        if not recipe.needs_data:
+        if not needs_data:
             LOG.info("This recipe needs no calibration. Text is used only to measure KL.")
             if not servable:
                 samples, length = 0, length if has_text else _FIRST_RELEASE_LENGTH
         length = options.length or min(length, spec.context or length)
         spec.check_length(length)
-        keys = itertools.product((raw, text_config(raw)), ("dtype", "torch_dtype"))
-        stated = next((config[key] for config, key in keys if config.get(key)), None)
-        job = cls(
+        serving.warn_of_experts(spec, formats)
+        return cls(
             config=spec,
             recipe=recipe,
             machine=machine,
-            chosen=chosen,
-            ignored=ignored,
-            dtype=jnp.dtype(stated if stated in ("bfloat16", "float16") else "float32"),
+            kind=kind,
+            formats=formats,
+            notes=notes,
+            budget=budget,
+            scales_cache=scales_cache,
+            dtype=dtype,
             has_text=has_text,
-            samples=samples if recipe.needs_data else 0,
+            samples=samples if needs_data else 0,
             reserved=samples,
             length=length,
             devices=devices,
@@ -123,14 +147,63 @@ class Job:
             layer_parallel=options.layer_parallel,
             servable=servable,
         )
-        writer.choose(job.formats).check(spec, job.formats)
-        serving.warn_of_experts(spec, job.formats)
-        return job
 
-    @functools.cached_property
-    def formats(self) -> dict[str, Format]:
-        """The format of each layer to quantize."""
-        return {name: self.recipe.format_of(name, x.inputs) for name, x in self.chosen.items()}
+    def for_weights(self, checkpoint: Checkpoint) -> "Job":
+        """Corrects what config.json could not tell, once the weights are at hand."""
+        job = dataclasses.replace(self, dtype=checkpoint.dtype)
+        if self.budget is None:
+            return job
+        spec, overhead = self.config, self.kind.overhead(checkpoint)
+        if not checkpoint.predicts:
+            raise ValueError(
+                f"{checkpoint.source.name} has no {spec.head}, so no layer's effect on its output "
+                f"can be measured. Choose a {option('scheme')}."
+            )
+        if spec.tied and spec.head in checkpoint.tensors:  # It differs, and stays float.
+            overhead += self.kind.layer_bytes(None, checkpoint.tensors[spec.head].shape, job.dtype)
+        budget = dataclasses.replace(self.budget, dtype=job.dtype, overhead=overhead)
+        return dataclasses.replace(job, budget=budget, formats=budget.choose())
+
+    def with_formats(self, formats: Mapping[str, Format]) -> "Job":
+        return dataclasses.replace(self, formats=formats)
+
+    @property
+    def chosen(self) -> dict[str, Dense]:
+        """The blocks' layers that are quantized."""
+        return {name: x for name, x in self.config.layers().items() if name in self.formats}
+
+    @property
+    def ignored(self) -> list[str]:
+        """The others, and the head unless it is quantized."""
+        spec = self.config
+        head = [] if spec.head_table in self.formats else [spec.names.head]
+        return [name for name in spec.layers() if name not in self.formats] + head
+
+    @property
+    def tables(self) -> dict[str, Format]:
+        """The formats of the embedding and the head, if they are quantized."""
+        return {name: self.formats[name] for name in self.config.tables() if name in self.formats}
+
+    def folding_format(self, number: int) -> Format:
+        """That of a block's formats which leaves the fewest places to fold smoothing into."""
+        start, names = self.config.prefix(number), self.config.blocks[number].layers()
+        own = filter(None, (self.formats.get(start + name) for name in names))
+        return min(own, key=lambda each: each.scales_rows, default=self.recipe.format)
+
+    @property
+    def probe_tokens(self) -> int:
+        """How many calibration tokens the layers' effects are measured on."""
+        tokens = self.samples * self.length * (self.budget is not None)
+        return min(max(_LEAST_PROBED, int(_PROBED_SHARE * tokens)), tokens)
+
+    @property
+    def survey_tokens(self) -> int:
+        """How many the float model runs on before the first block is quantized."""
+        tokens = self.samples * self.length
+        wanted = self.scales_cache * max(_LEAST_PROBED, int(_PROBED_SHARE * tokens))
+        if self.recipe.needs_data and self.config.head_table in self.formats:
+            wanted = max(wanted, _LEAST_PROBED, _SURVEYED_PER_INPUT * self.config.hidden)
+        return min(max(wanted, self.probe_tokens), tokens)
 
     @property
     def working_dtype(self) -> np.dtype:

@@ -1,4 +1,4 @@
-"""Gives each layer the bits that cost least under a budget of error, by dynamic programming."""
+"""Gives each layer its bits under a budget of error or of size, by dynamic programming."""
 
 import numpy as np
 
@@ -37,3 +37,21 @@ def cheapest(sizes: np.ndarray, errors: np.ndarray, budget: float) -> list[int] 
         chosen.append(int(pick[total]))
         total -= row_units[chosen[-1]]
     return chosen[::-1]
+
+
+def least_error(sizes: np.ndarray, errors: np.ndarray, room: float) -> list[int]:
+    """Picks a column in each row, for the least total error with sizes that fit the room.
+
+    Each row must have a choice of size 0. What is left of the room is then spent, so that no row
+    could take a larger choice with less error.
+    """
+    rows = np.arange(len(sizes))
+    picks = np.array(cheapest(errors, sizes, room) or sizes.argmin(1), int)
+    while True:
+        added = sizes - sizes[rows, picks, None]
+        gains = errors[rows, picks, None] - errors
+        allowed = (added > 0) & (added <= room - sizes[rows, picks].sum()) & (gains >= 0)
+        if not allowed.any():
+            return picks.tolist()
+        best = np.where(allowed, gains / added.clip(1), -1).argmax()
+        picks[best // sizes.shape[1]] = best % sizes.shape[1]

@@ -140,7 +140,7 @@ class Format:
 
 @dataclasses.dataclass(frozen=True)
 class SquareBlocks(Format):
-    """One scale for each square of `group_size` inputs and outputs, repeated on each of its rows."""
+    """A scale for each square of `group_size` inputs and outputs, repeated on each row."""
 
     @property
     def block_rows(self) -> int:

@@ -48,7 +48,9 @@ class GgufFormat(Format):
 
     def reach(self, dtype: Any) -> tuple[float, float]:
         least, greatest = super().reach(jnp.float16)
-        return least, greatest * (2 ** (self.scale_bits - 1) if self.scale_bits else 1)
+        # A minimum is not multiplied by a code.
+        reach = greatest if self.symmetric else greatest / self.grid.high
+        return least, reach * (2 ** (self.scale_bits - 1) if self.scale_bits else 1)
 
     @property
     def _unit(self) -> float:

@@ -115,7 +115,7 @@ class QuantizedArray:
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class SuperScaledArray(QuantizedArray):
-    """One with the other fields of `Scales`. The plain class keeps the tree of users' checkpoints."""
+    """One with the other fields of `Scales`. Users' checkpoints hold the plain class's tree."""
 
     super_scale: jax.Array | None
     minimum: jax.Array | None

@@ -1,11 +1,11 @@
 """The scales of a quantized matrix as they are stored, and what all ways of choosing them share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
 
 from pallas_kernels.grids import Grid
 
@@ -33,7 +33,7 @@ class Scales(NamedTuple):
     super_minimum: jax.Array | None = None
 
     def expand(self, grid: Grid) -> tuple[jax.Array, jax.Array | None]:
-        """Returns one scale and zero for each group, such that a code is `(code - zero) * scale`."""
+        """One scale and zero for each group, such that a code is `(code - zero) * scale`."""
         scale = _product(self.scale, self.super_scale)
         if self.minimum is not None:
             return scale, grid.low - _product(self.minimum, self.super_minimum) / scale
@@ -47,7 +47,9 @@ def _product(own: jax.Array, shared: jax.Array | None) -> jax.Array:
     return (runs * shared.astype(jnp.float32)[..., None]).reshape(own.shape)
 
 
-def least(attempt: Callable[[jax.Array], tuple[jax.Array, T]], trials: ArrayLike) -> T:
+def least(
+    attempt: Callable[[jax.Array], tuple[jax.Array, T]], trials: Sequence[Any] | np.ndarray
+) -> T:
     """For each group, the first result of least error. `attempt(trial)` returns both."""
 
     def step(best: tuple[jax.Array, T], trial: jax.Array) -> tuple[Any, None]:

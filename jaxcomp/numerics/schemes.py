@@ -7,7 +7,7 @@ class Scheme(NamedTuple):
     """The fields of a `Format`, with its grid and its class by name.
 
     Attributes:
-      fallback: the nearest scheme with a smaller block, for a width that this one's does not divide.
+      fallback: the nearest scheme with a smaller block, for a width that does not fit.
     """
 
     grid: str
@@ -67,3 +67,8 @@ def spelled(name: object, known: tuple[str, ...] = (*TABLE,)) -> str:
     """Returns the known name that other tools write as, say, FP8_DYNAMIC, or else this one."""
     plain = str(name).strip().lower().replace("_", "-")
     return next((each for each in known if each.replace("_", "-") == plain), str(name))
+
+
+def output_of(name: str) -> str:
+    """The kind of file that stores a scheme."""
+    return "gguf" if name in TABLE and TABLE[name].kind == "gguf" else "compressed-tensors"

@@ -6,7 +6,9 @@ from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq import correction, experts, gptq, sharding
 from jaxcomp.ptq.correction import Shift
 from jaxcomp.ptq.gptq import Hessian
@@ -17,15 +19,27 @@ from jaxcomp.ptq.statistics import Totals
 _SCARCE_DAMPING = 0.1
 
 
-def refuse_non_finite(weights: Mapping[str, jax.Array]) -> NoReturn:
+def refuse_non_finite(weights: Mapping[str, jax.Array], format_: Format | None = None) -> NoReturn:
     """Names the cause of statistics or scales that are not finite, given each layer's matrices."""
     for name, stack in weights.items():
         if not jnp.isfinite(stack).all():
             raise ValueError(f"The weight {name} holds a NaN or an infinity.")
+        if format_ is not None and (peak := abs(stack).max()) > format_.reach(stack.dtype)[1]:
+            raise ValueError(
+                f"The weight {name} reaches {peak:.3g}, which overflows the scales of "
+                f"{format_.name}. Give it another scheme, or leave it float."
+            )
     raise ValueError(
         f"The input of {', '.join(weights)} holds a NaN or an infinity, or overflows. Check the "
         "calibration data, and that the float model runs on it."
     )
+
+
+def too_small(format_: Format, dtype: np.dtype, peak: float) -> str | None:
+    """Returns a note for a weight of this peak, if even the least scale is too large for it."""
+    if not 0 < peak < format_.reach(dtype)[0]:
+        return None
+    return f"it reaches only {peak:.3g}, which underflows the scales of {format_.name}"
 
 
 class Fallback(NamedTuple):

@@ -141,6 +141,12 @@ def _rows(rounded: Rounded, start: int, stop: int) -> Rounded:
     return jax.tree.map(lambda x: sharding.shard(x[start:stop] if len(x) > 1 else x), rounded)
 
 
+def nearest_values(format_: Format, weight: jax.Array, scales: Scales) -> jax.Array:
+    """The float32 values nearest to an [outputs, inputs] weight, under these scales."""
+    scale, zero = format_.expand(scales)
+    return to_values(_nearest(format_, weight, scale, zero), scale, zero)
+
+
 def _nearest(format_: Format, weight: jax.Array, scale: jax.Array, zero: jax.Array) -> jax.Array:
     groups = weight.reshape(len(weight), scale.shape[1], -1)
     return format_.grid.encode(groups, scale[..., None], zero[..., None]).reshape(weight.shape)

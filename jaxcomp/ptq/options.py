@@ -10,7 +10,7 @@ import functools
 import inspect
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 from jaxcomp.numerics import schemes
@@ -136,7 +136,15 @@ def _entry(option: Option, indent: str) -> str:
 class RecipeOptions:
     """How to quantize, as the user gave it. `Recipe.of` checks it and fills in the defaults."""
 
-    scheme: str = described("w4a16", "the number format", choices=tuple(schemes.TABLE))
+    scheme: str | None = described(
+        None, "the number format (default: w4a16)", choices=tuple(schemes.TABLE)
+    )
+    rules: str | Iterable[str] | Mapping[str, str] = described(
+        (),
+        "another scheme for the layers that a pattern names, such as `down_proj=w8a16` or, with a "
+        "group size, `mlp=w4a16:32`; the first match decides",
+        "PATTERN=SCHEME",
+    )
     method: str = described(
         "gptq", "how to round: by GPTQ, or each weight to its nearest code", choices=("gptq", "rtn")
     )
@@ -151,7 +159,7 @@ class RecipeOptions:
         None, "round the most active inputs first (default: on with gptq)"
     )
     search: bool | None = described(
-        None, "clip each range to the least weighted error (default: on with gptq)"
+        None, "search each scale for the least weighted error (default: on with gptq)"
     )
     correction: float | None = described(
         None,
@@ -165,3 +173,7 @@ class RecipeOptions:
     damping: float = described(
         0.01, "what is added to the Hessian's diagonal, as a share of its mean", "D"
     )
+
+    @property
+    def default_scheme(self) -> str:
+        return "w4a16"

@@ -19,11 +19,12 @@ from jaxcomp.graph.layers.weights import Weights
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics.quantized_array import QuantizedArray
-from jaxcomp.ptq import engine, marking, padding, sharding
+from jaxcomp.ptq import engine, marking, padding, rules, sharding
 from jaxcomp.ptq.engine import Batch
 from jaxcomp.ptq.options import RecipeOptions, takes
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.report import LayerReport
+from jaxcomp.ptq.rules import Choice
 from jaxcomp.ptq.solver import Solver
 from jaxcomp.ptq.stages import Tracer
 from jaxcomp.ptq.store import BOTH, QUANTIZED, Address, DeviceStore
@@ -85,12 +86,12 @@ def quantize(
     with sharding.on_mesh_of(placed):
         weights = tracer.trace(params, examples[0]).weights
     excluded = paths.matching(exclude, [*weights.by_leaf(), *weights.reasons])
-    reasons = {n: r for n, r in _reasons(weights, recipe).items() if n not in excluded}
+    choices = _choices(recipe, weights, excluded)
+    reasons = {n: r for n, r in _reasons(weights, recipe, choices).items() if n not in excluded}
     left_float = reasons | dict.fromkeys(sorted(excluded), "it is excluded")
-    chosen = {name: each for name, each in weights.by_leaf().items() if name not in left_float}
-    if not chosen:
+    if not (chosen := {name: each for name, each in choices.items() if name not in left_float}):
         raise ValueError(f"There is no layer to quantize.{_listed(left_float)}")
-    _check_groups(recipe, {name: product.shape[2] for name, product in chosen.items()})
+    _log_groups(recipe, chosen)
 
     used = examples if recipe.needs_data else examples[:1]
     with sharding.on_mesh_of(placed):
@@ -118,12 +119,12 @@ def _solve(
     tracer: Tracer,
     recipe: Recipe,
     params: PyTree,
-    chosen: Collection[str],
+    chosen: Mapping[str, Choice],
     batches: list[Inputs],
 ) -> tuple[dict[str, QuantizedArray], list[LayerReport]]:
     """Runs the engine with all activations on the device, and the float model on every batch."""
     traces = [tracer.trace(params, inputs) for inputs in batches]
-    solver, products = Solver(recipe, params), traces[0].weights.by_leaf()
+    solver, products = Solver(recipe, params, chosen), traces[0].weights.by_leaf()
     repeated = [name for name in chosen if any(name in each.repeated for each in traces)]
     once, packed = [name for name in chosen if name not in repeated], {}
     if recipe.needs_data and repeated:
@@ -156,26 +157,39 @@ def _inputs(batch: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
     return inputs.map(lambda array: array.copy() if isinstance(array, np.ndarray) else array)
 
 
-def _check_groups(recipe: Recipe, inputs: Mapping[str, int]) -> None:
-    """Refuses a group size that does not fit some layer, or else logs those that were chosen."""
-    if recipe.group_size is not None or recipe.format.scales != "group":
-        recipe.for_layers(inputs)
-        return
+def _choices(recipe: Recipe, weights: Weights, excluded: Collection[str]) -> dict[str, Choice]:
+    """Gives each layer its format. A group size that the user gave must fit."""
+    products, unfit = weights.by_leaf(), weights.reasons.keys() | excluded
+    inputs = {name: product.shape[2] for name, product in products.items() if name not in unfit}
+    names = [*products, *weights.reasons]
+    ruled = rules.first_matches(recipe.rules, lambda x: paths.matching(x, names) - unfit)
+    if recipe.group_size is not None:
+        recipe.for_layers({name: count for name, count in inputs.items() if name not in ruled})
+    return {n: rules.choose(n, count, ruled.get(n), recipe.format) for n, count in inputs.items()}
+
+
+def _log_groups(recipe: Recipe, choices: Mapping[str, Choice]) -> None:
+    """Says which group sizes were chosen, if the user gave none."""
     layers = collections.defaultdict(list)
-    for name, count in inputs.items():
-        layers[recipe.for_row(count).group_size].append(name)
+    for name, (format_, _) in choices.items():
+        if format_ is not None and format_.name == recipe.scheme and rules.is_open(recipe.format):
+            layers[format_.group_size or "all"].append(name)
     parts = (
         f"{size} inputs for {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
         for size, names in layers.items()
     )
-    _LOG.warning("jaxcomp.quantize chose groups of %s.", "; ".join(parts))
+    if layers:
+        _LOG.warning("jaxcomp.quantize chose groups of %s.", "; ".join(parts))
 
 
-def _reasons(weights: Weights, recipe: Recipe) -> dict[str, str]:
+def _reasons(weights: Weights, recipe: Recipe, choices: Mapping[str, Choice]) -> dict[str, str]:
     """Says why each matrix that must stay float does."""
 
     def obstacle(product: Product) -> str | None:
-        if recipe.format.inputs is None and not recipe.smooth:
+        format_, note = choices.get(product.view.leaf, Choice(None))
+        if format_ is None:
+            return note and note.rpartition(", so ")[0]
+        if format_.inputs is None and not recipe.smooth:
             return None
         if product.node.in_custom_rule:
             return "its input is inside a custom derivative"

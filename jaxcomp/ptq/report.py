@@ -16,6 +16,7 @@ class LayerReport(NamedTuple):
       note: what was done other than asked, if anything.
       tokens: how many calibration tokens it read, which for an expert is those routed to it. None
         without calibration.
+      scheme: its format, with the group size if that is free, such as "w4a16:128".
     """
 
     name: str
@@ -24,3 +25,4 @@ class LayerReport(NamedTuple):
     rtn_error: float | None
     note: str | None
     tokens: int | None = None
+    scheme: str | None = None

@@ -15,12 +15,13 @@ from jaxcomp.numerics import quantized_array
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
-from jaxcomp.ptq import fallbacks, layouts, sharding, smoothing, stacks, statistics
+from jaxcomp.ptq import fallbacks, layouts, rules, sharding, smoothing, stacks, statistics
 from jaxcomp.ptq.experts import ExpertStatistics
 from jaxcomp.ptq.gptq import Rounded
 from jaxcomp.ptq.layouts import Layer
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.report import LayerReport
+from jaxcomp.ptq.rules import Choice
 from jaxcomp.ptq.segments import Operand
 from jaxcomp.ptq.stages import LayerKey, Slot, Stage
 from jaxcomp.ptq.statistics import Statistics, Totals
@@ -36,8 +37,9 @@ class Solver:
     Args:
       recipe: the settings.
       params: the float parameters.
+      choices: the format of each leaf to quantize.
       unsmoothed: the leaves whose input is not to be smoothed.
-      rename: gives the name of a leaf in reports, in errors and to the recipe.
+      rename: gives the name of a leaf in reports and errors.
 
     Attributes:
       reports: how each matrix fared, in the order they were solved.
@@ -47,10 +49,12 @@ class Solver:
         self,
         recipe: Recipe,
         params: PyTree,
+        choices: Mapping[str, Choice],
         unsmoothed: Collection[str] = (),
         rename: Callable[[str], str] = str,
     ) -> None:
         self._recipe, self._unsmoothed, self._rename = recipe, unsmoothed, rename
+        self._choices = choices
         self._meshes, self._params = sharding.Meshes(), paths.flatten(params)
         self._leaves = self._meshes.inward(self._params)
         self._layers: dict[LayerKey, Layer] = {}
@@ -148,6 +152,11 @@ class Solver:
         position = [*key.position, *member]
         return f"{self._rename(key.leaf)}{position or ''}"
 
+    def _format(self, key: LayerKey) -> Format:
+        format_ = self._choices[key.leaf].format
+        assert format_ is not None
+        return format_
+
     def _matrices(self, key: LayerKey, product: Product) -> jax.Array:
         """A layer's [outputs, inputs] matrix, or its stack of several."""
         leaf, shape = self._leaves[key.leaf], product.shape[product.shape[0] == 1 :]
@@ -173,10 +182,7 @@ class Solver:
                 smoothing.factors(absmax, [*weights.values()], recipe.smooth)
             )
         remark = "only plain dense layers are smoothed" if smooths and factors is None else None
-        kinds = {
-            key: (recipe.format_of(self._rename(key.leaf), inputs), np.dtype(weight.dtype))
-            for key, weight in weights.items()
-        }
+        kinds = {key: (self._format(key), np.dtype(x.dtype)) for key, x in weights.items()}
         roundings = {key: self._input_rounding(key, *kinds[key], absmax, factors) for key in kinds}
         if count == 1:
             prepared = fallbacks.prepare(recipe, totals, int(tokens[0]), inputs, factors)
@@ -190,11 +196,13 @@ class Solver:
                 has_prior = product.node.primitive == ROUTED
                 solved = stacks.solve(recipe, format_, matrices, totals, tokens, has_prior)
             if not solved.outcome.is_finite.all():
-                fallbacks.refuse_non_finite(named)
+                fallbacks.refuse_non_finite(named, format_)
             for place, key in enumerate(keys):
+                peak = float(solved.outcome.peaks[:, place].max())
+                remarks = remark, fallbacks.too_small(*kinds[key], peak)
                 self._layers[key] = Layer(format_.grid, solved.rounded[place], roundings[key])
                 seen = None if totals is None else tokens
-                rows[key] = [*self._reports(key, place, solved, seen, remark)]
+                rows[key] = [*self._reports(key, place, solved, seen, remarks)]
         self.reports += [row for key in products for row in rows[key]]
 
     def _reports(
@@ -203,10 +211,10 @@ class Solver:
         place: int,
         solved: stacks.Solved,
         tokens: np.ndarray | None,
-        remark: str | None,
+        remarks: tuple[str | None, ...],
     ) -> Iterator[LayerReport]:
         """Yields a row for each matrix of the layer at this `place` among those solved."""
-        errors = solved.outcome.errors
+        errors, scheme = solved.outcome.errors, rules.label(self._format(key))
         for member, fallback in enumerate(solved.fallbacks):
             name = self._label(key, member) if solved.fallbacks[1:] else self._label(key)
             seen = None if tokens is None else int(tokens[member])
@@ -215,8 +223,11 @@ class Solver:
                 (None, None) if errors is None or is_stand_in else errors[member, place].tolist()
             )
             method = self._recipe.method if fallback.has_hessian else "rtn"
-            note = "; ".join(filter(None, [fallback.note, remark])) or None
-            yield LayerReport(name, method, error, rtn_error, note, seen)
+            note = (
+                "; ".join(filter(None, [self._choices[key.leaf].note, fallback.note, *remarks]))
+                or None
+            )
+            yield LayerReport(name, method, error, rtn_error, note, seen, scheme)
 
     def _input_rounding(
         self,

@@ -56,6 +56,11 @@ def by_member(
     return Derived(tuple(shape), dtype, nbytes, make)
 
 
+def zeros(like: np.ndarray) -> Derived:
+    shape = like.shape[1:]
+    return Derived(like.shape, like.dtype, 0, lambda rows: np.zeros((len(rows), *shape)))
+
+
 def member_of(stack: Lazy, index: int) -> np.ndarray:
     return rows_of(stack, range(index, index + 1))[0]
 

@@ -9,10 +9,12 @@ import jax
 from jaxcomp.graph import paths
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.dense import Flat, Leaf, Params
+from jaxcomp.llm.models.parts import CACHE_SCALES
 from jaxcomp.llm.settings import Job
 from jaxcomp.ptq import engine
 from jaxcomp.ptq.engine import Batch
 from jaxcomp.ptq.report import LayerReport
+from jaxcomp.ptq.rules import Choice
 from jaxcomp.ptq.solver import Solver
 from jaxcomp.ptq.stages import Tracer
 from jaxcomp.ptq.store import ActivationStore
@@ -41,10 +43,11 @@ class BlockSolver:
     """Quantizes blocks. What it compiles for one serves all those that are like it.
 
     With `keep_outputs`, each call leaves the block's outputs in the store, in place of its inputs.
+    `cache_scales` are the quantized model's, by their names in the checkpoint.
     """
 
-    def __init__(self, job: Job, keep_outputs: bool = True) -> None:
-        self._job = job
+    def __init__(self, job: Job, cache_scales: Flat, keep_outputs: bool = True) -> None:
+        self._job, self._cache_scales = job, cache_scales
         self._tracers = {
             block: Tracer(
                 functools.partial(_with_mask, block),
@@ -66,20 +69,22 @@ class BlockSolver:
         job, block = self._job, self._job.config.blocks[number]
         layers = {_leaf(f"{n}.weight"): n for n in block.layers()}
         full = {leaf: job.config.prefix(number) + name for leaf, name in layers.items()}
-        chosen = [leaf for leaf in layers if full[leaf] in job.formats]
-        unsmoothed = [
-            leaf
-            for leaf in chosen
-            if layers[leaf] not in block.smoothable(job.formats[full[leaf]], job.dtype)
-        ]
-        solver, tracer = (
-            Solver(job.recipe, params, unsmoothed, full.__getitem__),
-            self._tracers[block],
-        )
+        chosen = {
+            leaf: Choice(job.formats[name], job.notes.get(name))
+            for leaf, name in full.items()
+            if name in job.formats
+        }
+        smoothable = block.smoothable(job.folding_format(number), job.dtype)
+        unsmoothed = [leaf for leaf in chosen if layers[leaf] not in smoothable]
+        solver = Solver(job.recipe, params, chosen, unsmoothed, full.__getitem__)
+        tracer, start = self._tracers[block], job.config.prefix(number)
+        scales = {_leaf(n): self._cache_scales[start + n] for n in CACHE_SCALES if job.scales_cache}
+        solver.restore(scales)
         if finished is not None:
             solver.restore({_leaf(name): weight for name, weight in finished.items()})
         engine.run(tracer, solver, params, chosen, batches, store)
         products = tracer.trace(params, batches[0].inputs).weights.by_leaf()
-        leaves = paths.flatten(params) | {leaf: solver.pack(products[leaf]) for leaf in chosen}
+        leaves = paths.flatten(params) | scales
+        leaves |= {leaf: solver.pack(products[leaf]) for leaf in chosen}
         weights = {name: leaves[_leaf(name)] for name in block.shapes()}
         return Solved(number, weights, solver.reports)

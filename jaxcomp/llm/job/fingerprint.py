@@ -13,21 +13,31 @@ from jaxcomp.llm.io.files import digest_json as digest
 from jaxcomp.llm.io.hub import ADAPTER
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.settings import Job
+from jaxcomp.numerics import schemes
 from jaxcomp.spelling import option
 
 
 def settings(job: Job) -> dict[str, Any]:
-    """The recipe's fields, but for those at a default.
+    """The recipe's fields and the job's other choices, but for those at a default.
 
     A new field has the default that keeps results as they were. So it leaves every earlier
     fingerprint as it is, and strands no progress.
     """
     values = {field: getattr(job.recipe, field.name) for field in dataclasses.fields(job.recipe)}
-    return {
+    found = {
         field.name: value
         for field, value in values.items()
         if field.name != "implementation" and value != field.default
     }
+    more: dict[str, Any] = {
+        "rules": [*map(str, job.recipe.rules)],
+        "embedding": [*job.tables],
+        "kv_cache": job.scales_cache and "fp8",
+    }
+    if job.budget is not None:
+        output = schemes.output_of(found.pop("scheme"))
+        more |= {"format": output, "size": job.budget.size, "bits": job.budget.bits}
+    return found | {name: value for name, value in more.items() if value}
 
 
 def of(job: Job, checkpoint: Checkpoint, data: Calibration | None, seed: int) -> dict[str, Any]:

@@ -35,10 +35,15 @@ class LayerParallel:
     """
 
     def __init__(
-        self, job: Job, batches: Sequence[Batch], store: OffloadStore, devices: list[jax.Device]
+        self,
+        job: Job,
+        cache_scales: Flat,
+        batches: Sequence[Batch],
+        store: OffloadStore,
+        devices: list[jax.Device],
     ) -> None:
         self._job, self._batches, self._store, self._devices = job, batches, store, devices
-        self._solvers = [BlockSolver(job, keep_outputs=False) for _ in devices]
+        self._solvers = [BlockSolver(job, cache_scales, keep_outputs=False) for _ in devices]
 
     def __call__(self, numbers: Sequence[int], params: Sequence[Params]) -> list[Solved]:
         # A recipe without calibration still needs a batch to find the layers with.

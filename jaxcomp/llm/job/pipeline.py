@@ -12,23 +12,22 @@ from jaxcomp.graph.inputs import Inputs
 from jaxcomp.llm import malloc, scoring
 from jaxcomp.llm.data import batching
 from jaxcomp.llm.data.calibration import Calibration
+from jaxcomp.llm.io import derived
 from jaxcomp.llm.io.reader import Checkpoint, nest
 from jaxcomp.llm.io.writer import Writer
-from jaxcomp.llm.job import distributed, offload, replay
+from jaxcomp.llm.job import distributed, offload, replay, survey, tables
 from jaxcomp.llm.job.block import MASK, STATES, BlockSolver, Solved
 from jaxcomp.llm.job.distributed import Cluster
 from jaxcomp.llm.job.layer_parallel import LayerParallel
 from jaxcomp.llm.job.offload import OffloadStore
+from jaxcomp.llm.job.preparation import Prepared
 from jaxcomp.llm.job.resume import Workspace
 from jaxcomp.llm.job.snapshots import Snapshots
-from jaxcomp.llm.models import decoder
 from jaxcomp.llm.models.dense import Params
 from jaxcomp.llm.progress import LOG, Track
 from jaxcomp.llm.settings import Job
 from jaxcomp.ptq.engine import Batch
 from jaxcomp.ptq.store import BOTH, QUANTIZED, Address, Stream
-
-_embed = jax.jit(decoder.embed, static_argnums=(0, 3))
 
 
 class Pipeline:
@@ -49,6 +48,7 @@ class Pipeline:
         job: Job,
         checkpoint: Checkpoint,
         data: Calibration,
+        prepared: Prepared,
         *,
         starts: list[int],
         rooms: tuple[int, int],
@@ -59,17 +59,19 @@ class Pipeline:
     ) -> None:
         self._job, self._checkpoint, self._devices = job, checkpoint, devices
         self._space, self._snapshots, self._writer = space, snapshots, writer
+        self._prepared = prepared
         self._cluster = Cluster(devices[: job.shards])
         self._is_scored = checkpoint.predicts and any(len(sequence) > 1 for sequence in data.check)
         # Even without any text, there must be a batch to find the layers with.
-        alone = batching.openings([starts, *data.sequences], job.openings)
+        sequences = data.sequences if job.recipe.needs_data else []
+        alone = batching.openings([starts, *sequences], job.openings)
         openings, texts, checked = (
             batching.batches(each, max(map(len, each), default=1), job.shards, job.batch_tokens)
-            for each in (alone, data.sequences, data.check or [[0]])
+            for each in (alone, sequences, data.check or [[0]])
         )
         fitted = texts + openings
         self._tokens, self._batches = fitted + checked, list[Batch]()
-        corrected = batching.spread(fitted, job.correction_share(sum(map(len, data.sequences))))
+        corrected = batching.spread(fitted, job.correction_share(sum(map(len, sequences))))
         for number, (ids, mask) in enumerate(self._tokens):
             states = jax.ShapeDtypeStruct((*ids.shape, job.config.width), job.working_dtype)
             inputs = Inputs((states, jax.ShapeDtypeStruct(mask.shape, bool)), {})
@@ -81,10 +83,12 @@ class Pipeline:
             for tokens, batch in zip(self._tokens, self._batches, strict=True)
         ]
         self._store = OffloadStore(offload.places(sizes, *rooms), self._cluster, space.spill)
-        self._solver = BlockSolver(job)
+        self._solver = BlockSolver(job, prepared.cache_scales)
         self._parallel = None
         if job.layer_parallel:
-            self._parallel = LayerParallel(job, self._batches, self._store, devices)
+            self._parallel = LayerParallel(
+                job, prepared.cache_scales, self._batches, self._store, devices
+            )
 
     def start(self, finished: int, track: Track) -> None:
         """Rebuilds the activations that follow this many blocks, from a snapshot or the tokens."""
@@ -137,8 +141,13 @@ class Pipeline:
             if self._writer is None:
                 return None
             malloc.trim()
-            head = self._checkpoint.head(self._job.working_dtype)
-            models = (scoring.Hidden(self._job.config, head, states) for states in outputs)
+            spec, dtype = self._job.config, self._job.working_dtype
+            heads = dict.fromkeys(BOTH, head := self._checkpoint.head(dtype))
+            name = spec.head if spec.head in self._checkpoint.tensors else spec.embedding
+            if (table := self._prepared.tables.get(name)) is not None:
+                weight = jax.device_put(tables.expanded(table, dtype))
+                heads["quantized"] = head | {"lm_head": {"weight": weight}}
+            models = (scoring.Hidden(spec, heads[s], x) for s, x in zip(BOTH, outputs, strict=True))
             return scoring.score([self._tokens[number] for number in held_out], *models)
 
     def close(self) -> None:
@@ -159,19 +168,16 @@ class Pipeline:
         self._store.save(address, {STATES: states, MASK: mask})
 
     def _embed(self, write: bool) -> None:
-        ends = self._checkpoint.read_ends()
+        spec, dtype, packed = self._job.config, self._job.working_dtype, self._prepared.tables
+        ends = dict.fromkeys(BOTH, stored := self._checkpoint.read_ends())
         if write and self._writer is not None:
-            self._writer.write_ends(ends)
-        spec = self._job.config
-        params = {name: ends[spec.stored_name(name)] for name in spec.start.shapes()}
+            self._writer.write_ends({**stored, **packed}, self._prepared.reports)
+        if spec.embedding in packed:
+            table = tables.expanded(packed[spec.embedding], self._job.dtype)
+            ends["quantized"] = stored | {spec.embedding: table}
         for _, address in self._addresses():
             ids = distributed.own_rows(self._tokens[address.batch].ids)
-            # Only the batch's rows of each table go to the device.
-            rows = params | {name: params[name][ids.ravel()] for name in spec.start.tables()}
-            places = np.arange(ids.size).reshape(ids.shape)
-            self._save(
-                address, np.asarray(_embed(spec, nest(rows), places, self._job.working_dtype))
-            )
+            self._save(address, survey.embedded(spec, ends[address.stream], ids, dtype))
 
     def _restore(self, finished: int) -> int:
         """Loads the last usable snapshot that every host has. Returns its blocks, or else 0."""
@@ -189,7 +195,10 @@ class Pipeline:
         return 0
 
     def _read(self, numbers: Sequence[int]) -> list[Params]:
-        spec, tensors, result = self._job.config, self._checkpoint.tensors, []
+        spec, result = self._job.config, []
+        # With scales of 0, the float model's cache is not rounded.
+        unscaled = {name: derived.zeros(x) for name, x in self._prepared.cache_scales.items()}
+        tensors = self._checkpoint.tensors | unscaled
         for device, number in zip(self._devices, numbers, strict=False):
             cluster = self._cluster if self._parallel is None else Cluster([device], True)
             names, prefix = spec.blocks[number].shapes(), spec.prefix(number)
@@ -210,6 +219,6 @@ class Pipeline:
         while solved and self._writer is not None:
             number, weights, reports = solved.pop(0)
             job = self._job
-            folded = job.config.blocks[number].fold(weights, job.recipe.format, job.dtype)
+            folded = job.config.blocks[number].fold(weights, job.folding_format(number), job.dtype)
             replay.keep_unfolded(self._space.folder, number, weights, self._writer.rescaled(folded))
             self._writer.write_block(number, folded, reports)

@@ -1,6 +1,7 @@
 """What a job says of itself in jaxcomp-report.json. The writer adds sizes, layers and checksums."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from jaxcomp.llm.data.calibration import Calibration
@@ -11,6 +12,8 @@ from jaxcomp.llm.job import fingerprint
 from jaxcomp.llm.options import JobOptions
 from jaxcomp.llm.scoring import Scores
 from jaxcomp.llm.settings import Job
+from jaxcomp.numerics.formats import Format
+from jaxcomp.ptq import rules
 
 
 def of(
@@ -44,6 +47,12 @@ def of(
         },
         "original_bytes": checkpoint.nbytes,
         "skipped": job.ignored,
+        "left_float": {name: note for name, note in job.notes.items() if name not in job.formats},
         "unused": [*checkpoint.copied],
         "quality": None if scores is None else scores._asdict() | {"held_out": data.held_out},
     }
+
+
+def formats_in(report: Mapping[str, Any]) -> dict[str, Format]:
+    """The format of each layer in a finished report."""
+    return {row["name"].partition("[")[0]: rules.parse(row["scheme"]) for row in report["layers"]}

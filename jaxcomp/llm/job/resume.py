@@ -18,7 +18,7 @@ import jax
 
 from jaxcomp.llm.io import files, staging
 from jaxcomp.llm.io.staging import Staging
-from jaxcomp.llm.job import fingerprint, replay, snapshots
+from jaxcomp.llm.job import array_file, fingerprint, replay, snapshots
 from jaxcomp.llm.progress import LOG
 from jaxcomp.spelling import option
 
@@ -50,11 +50,13 @@ class Workspace:
     Attributes:
       spill: a folder for what a run needs only while it lasts.
       text: the file for the text that the model wrote.
+      prepared: the array file for what was settled before the first block.
     """
 
     def __init__(self, out: Path) -> None:
         self.folder = _place(out)
         self.spill, self.text = self.folder / "spill", self.folder / _TEXT
+        self.prepared = self.folder / "prepared.json"
 
     def finished(self) -> int:
         """The number of blocks whose shards are safe. It is 0 on all hosts but the first."""
@@ -86,7 +88,7 @@ class Workspace:
         """Refuses a folder that only has our name, if it holds names that we would write."""
         if _VERSION in self._saved() or self.finished():
             return
-        for name in (_JOB, _TEXT, *staging.FOLDERS, self.spill.name):
+        for name in (_JOB, _TEXT, self.prepared.name, *staging.FOLDERS, self.spill.name):
             if (self.folder / name).exists():
                 raise FileExistsError(
                     f"Progress is kept in {self.folder}, but that holds {name}, which jaxcomp did "
@@ -129,6 +131,7 @@ class Workspace:
         Staging(self.folder, 0).discard()
         snapshots.delete(self.folder)
         replay.delete(self.folder)
+        array_file.delete(self.prepared)
         self._delete_activations_1()
         for name in (_TEXT, f"{_TEXT}.tmp", f"{_JOB}.tmp"):
             (self.folder / name).unlink(missing_ok=True)

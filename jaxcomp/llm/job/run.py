@@ -1,6 +1,7 @@
 """Quantizes a checkpoint from disk to disk: plans the job, starts or resumes it, and reports."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 import os
@@ -16,11 +17,11 @@ from jaxcomp.graph import hosts
 from jaxcomp.llm.data import calibration, texts
 from jaxcomp.llm.data.calibration import Calibration
 from jaxcomp.llm.data.tokenizer import Tokenizer
-from jaxcomp.llm.io import companions, derived, destination, files, writer
+from jaxcomp.llm.io import companions, derived, destination, files
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.io.writer import Writer
-from jaxcomp.llm.job import distributed, report, resume
+from jaxcomp.llm.job import distributed, preparation, report, resume
 from jaxcomp.llm.job import fingerprint as fingerprints
 from jaxcomp.llm.job.pipeline import Pipeline
 from jaxcomp.llm.job.resume import Workspace
@@ -54,11 +55,12 @@ def quantize(
                 limits.describe(None, options.memory_limit, options.host_memory_limit, sharers),
                 servable=servable,
             )
+            job.kind.overhead(checkpoint)  # It refuses a model that the engine cannot run.
             if job.dtype.itemsize == 2:  # Otherwise config.json may only have left the dtype out.
                 _fitting(job)  # Before the weights are downloaded.
             tokenizer = Tokenizer(checkpoint)
             data = _given_text(job, options, tokenizer)
-            job = dataclasses.replace(job, dtype=checkpoint.dtype)
+            job = job.for_weights(checkpoint)
             if checkpoint.copied:
                 names = [*checkpoint.copied]
                 LOG.info(
@@ -69,7 +71,6 @@ def quantize(
             planned = _fitting(job)
             space = stack.enter_context(resume.claim(folder))
             staging = Staging(space.folder, job.config.depth + 1)
-            output = _writer(job, checkpoint, staging)
             copied: dict[str, Path] = {}
             if is_first:
                 copied = companions.of(checkpoint, [folder, text_file or folder])
@@ -81,7 +82,9 @@ def quantize(
             if options.restart:
                 space.clear()
             elif earlier is not None and _is_whole(earlier, fingerprint, folder):
-                (small := Staging(space.spill, 0)).start(output.config(), copied)
+                made = job if job.budget is None else job.with_formats(report.formats_in(earlier))
+                config = _writer(made, checkpoint, staging).config()
+                (small := Staging(space.spill, 0)).start(config, copied)
                 result = small.amend(earlier, folder)
             else:
                 space.check(fingerprint)
@@ -105,18 +108,23 @@ def quantize(
                 space.start(fingerprint, job.servable)
                 _require_disk(planned, space, checkpoint, copied)
                 LOG.info("The plan: %s.", needs(planned))
-                if is_first:
-                    staging.start(output.config(), copied)
                 if data is None:
                     data = _own_text(
                         job, planned, checkpoint, tokenizer, space, options.seed, track
                     )
             starts = tokenizer.starts() if job.openings else []
             del tokenizer
+            prepared = preparation.of(job, checkpoint, data, space, finished > 0, track)
+            job = job.with_formats(prepared.formats)
+            output = _writer(job, checkpoint, staging)
+            with hosts.together():
+                if is_first:
+                    staging.start(output.config(), copied)
             pipeline = Pipeline(
                 job,
                 checkpoint,
                 data,
+                prepared,
                 starts=starts,
                 rooms=(planned.schedule.device_room, planned.schedule.host_room),
                 devices=devices,
@@ -153,8 +161,10 @@ def _is_whole(earlier: Mapping[str, Any], fingerprint: Mapping[str, Any], out: P
 
 
 def _writer(job: Job, checkpoint: Checkpoint, staging: Staging) -> Writer:
-    formats = job.formats
-    return writer.choose(formats)(checkpoint, formats, job.ignored, staging)
+    if job.scales_cache:
+        checkpoint = copy.copy(checkpoint)
+        checkpoint.config = job.config
+    return job.kind(checkpoint, job.formats, job.ignored, staging)
 
 
 def _fitting(job: Job) -> Plan:

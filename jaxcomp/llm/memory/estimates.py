@@ -16,6 +16,7 @@ from jaxcomp.ptq import footprint, stacks
 
 Place = Literal["device", "host", "disk"]
 RUNTIME, CACHED, PROGRESS = "runtime", "cached activations", "progress"
+SURVEYED = "surveyed activations"
 
 _THROUGHOUT = (
     *("block weights", "prefetch", "layer weights", "Hessians", "batches in flight"),
@@ -37,9 +38,12 @@ class Part(NamedTuple):
     size: float
 
 
-def stages(writes_text: bool) -> dict[str, tuple[str, ...]]:
+def stages(job: Job, writes_text: bool) -> dict[str, tuple[str, ...]]:
     return {
         **({"writing text": ("own text",)} if writes_text else {}),
+        **({"surveying": ("survey", SURVEYED)} if job.survey_tokens else {}),
+        **({"measuring the head": ("logits", "embeddings", SURVEYED)} if job.probe_tokens else {}),
+        **({"quantizing the tables": ("table solver", "embeddings")} if job.tables else {}),
         "embedding": ("embeddings",),
         **BLOCK_STAGES,
         "reading the head": ("head",),
@@ -77,7 +81,7 @@ class Estimates:
         """Returns every part by name, with all activations on the device."""
         found = [self.runtime(), *self._activations(), Part("factoring", "device", 0)]
         for kind in self._kinds:
-            found += self._block(kind)
+            found += [*self._block(kind), self._survey(kind)]
             for readers in kind.readers():
                 found += (
                     self._experts(kind, readers)
@@ -155,6 +159,18 @@ class Estimates:
             "block weights", "device", (self._stored * weights + self._packed(kind)) / self._split
         )
         yield Part("prefetch", "device", self._stored * weights / self._split)
+
+    def _survey(self, kind: Kind) -> Part:
+        """A whole block on one device and, for gradients, all that one sequence makes in it."""
+        job = self._job
+        weights = named("block", shapes.weights(kind.block), "weights in a block")
+        size = kind.block.forward_bytes(job.length, job.working_dtype.itemsize, "cpu")
+        one = named("length", job.length, "tokens in a sequence") * named(
+            "unfused", size, "bytes that a token takes inside a block, without fused attention"
+        )
+        if not job.probe_tokens:
+            return Part("survey", "device", (2 * self._stored + self._working) * weights + one)
+        return Part("survey", "device", (2 * self._stored + 8) * weights + 6 * one)
 
     def _packed(self, kind: Kind) -> float:
         layers = kind.block.layers()
@@ -244,12 +260,23 @@ class Estimates:
 
     def _ends(self) -> Iterator[Part]:
         table = self._vocabulary * self._hidden
-        yield Part("embeddings", "host", self._stored * self._ends_size)
+        job, size = self._job, self._stored * self._ends_size
+        # Quantized tables stay packed, in at most 9 bits, and are expanded beside the float ones.
+        packed = 2 if job.tables else 0
+        yield Part("embeddings", "host", size + (self._stored + packed) * table if packed else size)
+        tokens = named("surveyed", job.survey_tokens, "tokens that the survey runs on")
+        yield Part(SURVEYED, "host", 2 * self._working * self._width * tokens)
+        length = named("length", job.length, "tokens in a sequence")
+        yield Part("logits", "device", 2 * self._working * table + 24 * length * self._vocabulary)
+        rows = named("piece", constants.TABLE_WEIGHTS, "weights of a table that are solved at once")
+        yield Part("table solver", "device", 40 * rows + 16 * self._hidden * self._hidden)
         copies = 2 * self._working if self._platform == "cpu" else self._stored + self._working
+        copies = copies + self._working + packed if packed else copies
         yield Part("head", "host", copies * table)
         chunk = named("chunk", scoring.CHUNK, "tokens that are scored at a time")
         span = named("span", scoring.SPAN, "logits that are made for each of them at a time")
-        yield Part("scoring", "device", self._working * table + 32 * chunk * span)
+        heads = 2 * table if packed else table
+        yield Part("scoring", "device", self._working * heads + 32 * chunk * span)
 
 
 def _largest(parts: Iterable[Part]) -> dict[str, Part]:

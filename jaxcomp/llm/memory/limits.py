@@ -1,11 +1,11 @@
 """What a job may use of this machine, or of one that is only planned for."""
 
 import os
-import re
 from pathlib import Path
 
 import jax
 
+from jaxcomp.llm.options import parse_size
 from jaxcomp.llm.settings import Machine
 
 PLATFORMS = "cpu", "gpu", "tpu"
@@ -13,7 +13,6 @@ PLATFORMS = "cpu", "gpu", "tpu"
 _USUAL_DEVICES = {"gpu": 60 * 10**9, "tpu": int(15.75 * 2**30)}
 # The rest is for fragmentation and, on the host, for other programs.
 _DEVICE_SHARE, _HOST_SHARE = 0.9, 0.8
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)", re.IGNORECASE)
 
 
 def describe(
@@ -39,17 +38,6 @@ def describe(
     if host is None and here:
         host = int(_HOST_SHARE * host_memory()) // processes
     return Machine(platform, device, host, is_present)
-
-
-def parse_size(size: int | str) -> int:
-    """Returns the bytes of a size such as "8GiB" or "1.5 GB"."""
-    count = size
-    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
-        power = " KMGT".index((match[2] or " ").upper())
-        count = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-    if not isinstance(count, int) or count <= 0:
-        raise ValueError(f"A memory limit is a size such as 8GiB or 1.5GB, not {size!r}.")
-    return count
 
 
 def host_memory(root: Path = Path("/")) -> int:

@@ -37,7 +37,7 @@ class Placement(NamedTuple):
 def place(job: Job, writing_rows: int) -> Placement:
     """Puts as many activations as there is room for on the devices, and then on the host."""
     machine, local, on_cpu = job.machine, job.devices // job.hosts, job.machine.platform == "cpu"
-    sizes, stages = Estimates(job), estimates.stages(writing_rows > 0)
+    sizes, stages = Estimates(job), estimates.stages(job, writing_rows > 0)
     parts = sizes.parts(writing_rows)
 
     def total(stage: str, place: str) -> int:

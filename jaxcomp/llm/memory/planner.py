@@ -5,7 +5,6 @@ import math
 import re
 
 from jaxcomp.llm.data import calibration, own_text
-from jaxcomp.llm.io import writer
 from jaxcomp.llm.memory import constants, hints, placement, quantity, timing
 from jaxcomp.llm.memory.estimates import Estimates, Part
 from jaxcomp.llm.memory.plan import Plan, Term
@@ -20,7 +19,8 @@ def make(job: Job) -> Plan:
     """Plans a job from its shapes alone. Nothing runs on a device."""
     rows, formats = _writing_rows(job), job.formats
     placed = placement.place(job, rows)
-    output = writer.choose(formats).nbytes(job.config, formats, job.dtype)
+    output = job.kind.nbytes(job.config, formats, job.dtype)
+    output += 0 if job.budget is None else job.budget.overhead
     terms, symbols = _terms(placed.parts)
     return Plan(
         peak_host_bytes=placed.peak_host,

@@ -80,6 +80,9 @@ def _steps(
         "scoring": 2 * 2 * table * tokens.held_out / (speed.forward * rate),
         "reading and writing": (source_bytes + output_bytes) / constants.DISK_BYTES_PER_SECOND,
     }
+    if job.survey_tokens:  # On the way back, a block runs again and takes two gradients.
+        flops = token_flops * (job.survey_tokens + 3 * job.probe_tokens)
+        steps["surveying"] = (flops + 6 * table * job.probe_tokens) / (speed.forward * rate)
     if writing_rows:
         steps["writing text"] = _writing_seconds(job, speed, writing_rows)
     return steps

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import jaxcomp
-from jaxcomp.numerics import formats
-from jaxcomp.ptq import correction, gptq, linalg, smoothing
+from jaxcomp.numerics.catalog import SCHEMES
+from jaxcomp.ptq import correction, gptq, linalg, rules, smoothing
 from jaxcomp.ptq.options import RecipeOptions
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.statistics import Drift, Moments
@@ -81,7 +81,7 @@ def test_the_correction_is_the_least_squares_fit_to_the_float_outputs(projected)
     assert abs(best - W).max() > 0.5
     shift, _ = correction.regress(moments, Drift(sums[None], moments.tokens, projected), 1e-6)
     (rounded,), _ = gptq.solve(recipe, recipe.format, [W.T], None, hessian, shift)
-    values = to_values(to_codes(rounded.words, recipe.format.grid, N), rounded.scale, None)
+    values = to_values(to_codes(rounded.words, recipe.format.grid, N), rounded.scales.scale, None)
     np.testing.assert_allclose(values.T, best, atol=0.04)
 
 
@@ -89,19 +89,19 @@ def test_the_correction_is_the_least_squares_fit_to_the_float_outputs(projected)
     ("name", "divisor"), [("w4a16", 7.5), ("w8a8", 127.5), ("fp8-dynamic", 448)]
 )
 def test_symmetric_scales(name, divisor):
-    scale, _ = formats.SCHEMES[name].fit(jnp.array([[1.0, -3], [0, 0]]), jnp.float32)
+    scale, *_ = SCHEMES[name].fit(jnp.array([[1.0, -3], [0, 0]]), jnp.float32)
     assert scale[0, 0] == pytest.approx(3 / divisor) and scale[1, 0] > 0
 
 
 def test_an_asymmetric_range_holds_zero():
-    scale, zero = formats.SCHEMES["w4a16-asym"].fit(jnp.array([[1.0, 3], [-1, 4]]), jnp.float32)
+    scale, zero, *_ = SCHEMES["w4a16-asym"].fit(jnp.array([[1.0, 3], [-1, 4]]), jnp.float32)
     np.testing.assert_allclose(scale.ravel(), [3 / 15, 5 / 15])
     assert zero.ravel().tolist() == [-8, -5]
 
 
 @pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "fp8-dynamic"])
 def test_the_search_never_loses_and_its_scales_can_be_stored(name):
-    format_, weight = Recipe.of(RecipeOptions(scheme=name)).format_of("w", 96), normal(0, 20, 96)
+    format_, weight = rules.for_width(SCHEMES[name], 96), normal(0, 20, 96)
     groups, importance = weight.reshape(20, format_.groups(96), -1), normal(1, 96) ** 2
 
     def loss(scales):

@@ -1,0 +1,132 @@
+"""Decides the kind of output and the format of each layer, or the menu that a size chooses from."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from jaxcomp.llm import selection
+from jaxcomp.llm.io import serving, writer
+from jaxcomp.llm.io.writer import Writer
+from jaxcomp.llm.models.spec import Spec
+from jaxcomp.llm.options import JobOptions
+from jaxcomp.llm.progress import LOG
+from jaxcomp.numerics import schemes
+from jaxcomp.numerics.formats import Format
+from jaxcomp.ptq import rules
+from jaxcomp.ptq.recipe import Recipe
+from jaxcomp.ptq.rules import Rule
+from jaxcomp.spelling import option
+
+# The head decides the logits directly, so it has at least these bits, or else this scheme.
+_HEAD_BITS, _HEAD_SCHEMES = 6, {"gguf": "q6_k", "compressed-tensors": "w8a16"}
+
+Menus = dict[tuple[str, ...], tuple[Format, ...]]
+
+
+class Assignment(NamedTuple):
+    """What becomes of each layer, by its name in the checkpoint.
+
+    Attributes:
+      recipe: the job's, with its group size chosen.
+      kind: the writer.
+      formats: those that are settled.
+      menus: for a target size, the formats that each group of the other layers may take.
+      notes: why a layer is not in the format that was asked for.
+    """
+
+    recipe: Recipe
+    kind: type[Writer]
+    formats: dict[str, Format]
+    menus: Menus
+    notes: dict[str, str]
+
+
+def assign(spec: Spec, recipe: Recipe, options: JobOptions, servable: bool) -> Assignment:
+    kind = writer.choose({"": recipe.format}, options.output)
+    fused, widths = kind.fused(spec), dict.fromkeys(spec.tables(), spec.hidden) | kind.widths(spec)
+    chosen = selection.layers(spec, options.ignore, fused, servable)
+    tables = selection.tables(spec, options.ignore)
+    if options.quantizes_tables:
+        chosen += tables
+
+    def matching(pattern: str) -> Collection[str]:
+        found = selection.matching(spec, pattern)
+        return found.intersection(chosen) or found.intersection(tables)
+
+    ruled = _with_partners(rules.first_matches(recipe.rules, matching), fused)
+    chosen += [name for name in tables if name in ruled and name not in chosen]
+    notes = {n: "its engine reads it only as float" for n in chosen if not widths[n]}
+    if unfit := [name for name in notes if name in ruled]:
+        raise ValueError(f"The rule {ruled[unfit[0]]} names {unfit[0]}, but {notes[unfit[0]]}.")
+    free = [name for name in chosen if name not in ruled and name not in notes]
+    menus = _menus(kind, free, fused, widths) if options.has_target else {}
+    if not options.has_target and (plain := {n: widths[n] for n in free if n not in tables}):
+        recipe = serving.with_group_size(recipe, spec, plain, servable)
+
+    formats, offered = dict[str, Format](), {name for group in menus for name in group}
+    for name in chosen:
+        if name in notes or name in offered:
+            continue
+        default = _of_table(spec, name, recipe.format, options) if name in tables else recipe.format
+        choice = rules.choose(name, widths[name], ruled.get(name), default)
+        formats |= {} if choice.format is None else {name: choice.format}
+        notes |= {} if choice.note is None else {name: choice.note}
+    if not formats and not menus:
+        name, note = next(iter(notes.items()))
+        raise ValueError(f"No layer can be quantized. For {name}, {note}.")
+    if notes:
+        name, note = next(iter(notes.items()))
+        more = f" {len(notes) - 1} more layers have such a note." * (len(notes) > 1)
+        LOG.warning("For %s, %s.%s", name, note, more)
+    return Assignment(recipe, kind, formats, menus, notes)
+
+
+def check(recipe: Recipe, options: JobOptions) -> None:
+    """Refuses schemes that do not belong in the kind of output."""
+    for format_ in (recipe.format, *(rule.format for rule in recipe.rules)):
+        if schemes.output_of(format_.name) != options.output:
+            own = (name for name in schemes.TABLE if schemes.output_of(name) == options.output)
+            raise ValueError(
+                f"{format_.name} needs {option('format', schemes.output_of(format_.name))}. The "
+                f"schemes of {options.output} are {', '.join(own)}."
+            )
+
+
+def _of_table(spec: Spec, name: str, scheme: Format, options: JobOptions) -> Format:
+    """An embedding that is not also the head can take the blocks' format."""
+    is_head = spec.tied or name == spec.names.head
+    suits = scheme.inputs is None and not scheme.grid.floating
+    if suits and (scheme.grid.bits >= _HEAD_BITS or not is_head):
+        return scheme
+    format_ = rules.named(_HEAD_SCHEMES[options.output])
+    return rules.nearest(format_, spec.hidden).format or format_
+
+
+def _with_partners(ruled: dict[str, Rule], fused: list[tuple[str, ...]]) -> dict[str, Rule]:
+    """Extends each rule to the layers that the engine fuses with its own."""
+    added: dict[str, Rule] = {}
+    for group in fused:
+        found = {ruled[name].format: name for name in group if name in ruled}
+        if len(found) > 1:
+            first, second = [*found.values()][:2]
+            raise ValueError(
+                f"vLLM fuses {first} with {second}, so they need one format. The rules "
+                f"{ruled[first]} and {ruled[second]} give them two."
+            )
+        added |= {n: ruled[first] for first in found.values() for n in group if n not in ruled}
+    if kinds := sorted({name.rpartition(".")[2] for name in added}):
+        LOG.warning("The rules also apply to %s, where vLLM fuses them.", ", ".join(kinds))
+    return ruled | added
+
+
+def _menus(
+    kind: type[Writer], free: list[str], fused: list[tuple[str, ...]], widths: Mapping[str, int]
+) -> Menus:
+    group_of, menu = {name: group for group in fused for name in group}, map(rules.parse, kind.MENU)
+    offered, menus = [*menu], Menus()
+    for name in free:
+        group = tuple(each for each in group_of.get(name, (name,)) if each in free)
+        found = (rules.nearest(each, widths[name]).format for each in offered)
+        fitting = (x for x in found if x and not any(widths[n] % x.block for n in group))
+        if formats := tuple(dict.fromkeys(fitting)):
+            menus[group] = formats
+    return menus

@@ -1,0 +1,97 @@
+"""Spends a target size on the layers whose rounding would change the model's output most."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from jaxcomp.llm.assignment import Menus
+from jaxcomp.llm.io.writer import Writer
+from jaxcomp.llm.models.spec import Spec
+from jaxcomp.numerics import allocation
+from jaxcomp.numerics.formats import Format
+from jaxcomp.spelling import option
+
+# The share of its target that a result takes at least.
+FILLED = 0.98
+# For each layer, the KL divergence that each format is expected to add.
+Effects = Mapping[str, Mapping[Format, float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """A target, and the choices that can meet it.
+
+    Attributes:
+      size: the most bytes of the files of weights, or None.
+      bits: or else the most bits of a quantized weight, with its scales, on average.
+      settled: the formats that are not to be chosen.
+      overhead: the bytes of the files that belong to no tensor of the text model.
+    """
+
+    size: int | None
+    bits: float | None
+    spec: Spec
+    kind: type[Writer]
+    settled: Mapping[str, Format]
+    menus: Menus
+    dtype: np.dtype
+    overhead: int
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        tables = dict.fromkeys(self.spec.tables(), (self.spec.vocabulary, self.spec.hidden))
+        return {name: layer.shape for name, layer in self.spec.layers().items()} | tables
+
+    def _formats(self, picks: list[int]) -> dict[str, Format]:
+        chosen = zip(self.menus.items(), picks, strict=True)
+        found = {name: menu[pick % len(menu)] for (group, menu), pick in chosen for name in group}
+        found |= self.settled
+        return {name: found[name] for name in self._shapes if name in found}
+
+    def _bytes(self, name: str, format_: Format) -> int:
+        return self.kind.layer_bytes(format_, self._shapes[name], self.dtype)
+
+    def choose(self, effects: Effects | None = None) -> dict[str, Format]:
+        """Returns each layer's format. Without `effects`, all weights are taken to count alike."""
+
+        def effect(name: str, format_: Format) -> float:
+            if effects is not None:
+                return effects[name][format_]
+            weights = math.prod(self._shapes[name])
+            return weights * 4.0 ** (-8 * self._bytes(name, format_) / weights)
+
+        sizes, errors = self._table(self._bytes), self._table(effect)
+        smallest = self._formats(sizes.argmin(1).tolist())
+        sizes -= sizes.min(1, keepdims=True)
+        room = self._room(smallest, sizes.max(1).sum())
+        return self._formats(allocation.least_error(sizes, errors, room))
+
+    def _table(self, cost: Callable[[str, Format], float]) -> np.ndarray:
+        """[groups, choices], in which a short menu starts over."""
+        width = max(map(len, self.menus.values()), default=1)
+        rows = [
+            [sum(cost(name, menu[pick % len(menu)]) for name in group) for pick in range(width)]
+            for group, menu in self.menus.items()
+        ]
+        return np.array(rows, float).reshape(-1, width)
+
+    def _room(self, smallest: Mapping[str, Format], span: float) -> float:
+        """The bytes that the target leaves beyond the smallest formats. They can take `span`."""
+        if self.size is not None:
+            least = self.kind.nbytes(self.spec, smallest, self.dtype) + self.overhead
+            asked, target, unit, suffix = option("size"), float(self.size), 1e6, " MB"
+        else:
+            assert self.bits is not None
+            least = sum(self._bytes(name, format_) for name, format_ in smallest.items())
+            unit = sum(math.prod(self._shapes[name]) for name in smallest) / 8
+            asked, target, suffix = option("bits"), self.bits * unit, ""
+        if not least <= target <= (least + span) / FILLED:
+            low, high = math.ceil(1e3 * least / unit), math.floor(1e3 * (least + span) / unit)
+            raise ValueError(
+                f"{asked} is {target / unit:g}{suffix}, but with these options the model takes "
+                f"from {low / 1e3:.3f}{suffix} to {high / 1e3:.3f}{suffix}."
+            )
+        return target - least
