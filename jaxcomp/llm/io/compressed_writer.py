@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxcomp.llm.io import compressed_tensors, expert_layouts, packed_layouts
+from jaxcomp.llm.io import compressed_tensors, expert_layouts, packed_layouts, serving
 from jaxcomp.llm.io.dense import DenseWriter
 from jaxcomp.llm.models.architecture import Twin
 from jaxcomp.llm.models.dense import Flat, Leaf, Shapes, times
@@ -31,6 +31,9 @@ class CompressedTensorsWriter(DenseWriter):
     """The `Writer` that stores each quantized layer as codes and scales, in its own format.
 
     No engine ties a head to a packed embedding, so such a table is stored twice, and untied.
+
+    Attributes:
+      EMBEDDING_MENU: the part of `MENU` in which vLLM can look tokens up.
     """
 
     # On CUDA, vLLM runs 4 and 8 bits with Marlin or Machete, and the other widths with Humming.
@@ -48,8 +51,13 @@ class CompressedTensorsWriter(DenseWriter):
         "w6a16:64",
         "w8a16:channel",
     )
-    # vLLM looks tokens up only among codes that do not straddle words.
-    EMBEDDING_MENU: ClassVar[tuple[str, ...]] = tuple(x for x in MENU if x[1] in "248")
+    EMBEDDING_MENU: ClassVar[tuple[str, ...]] = (
+        "w2a16:64",
+        "w4a16:128",
+        "w4a16:64",
+        "w4a16:32",
+        "w8a16:channel",
+    )
 
     @staticmethod
     def check(spec: Spec, formats: Mapping[str, Format]) -> None:
@@ -81,6 +89,10 @@ class CompressedTensorsWriter(DenseWriter):
     def copies(spec: Spec, name: str) -> int:
         """How many times a layer's `layer_bytes` are stored, if it is packed."""
         return 2 if spec.tied and name == spec.names.embedding else 1
+
+    @staticmethod
+    def widths(spec: Spec) -> dict[str, int]:
+        return DenseWriter.widths(spec) | dict.fromkeys(serving.float_tables(spec), 0)
 
     @functools.cached_property
     def _twin(self) -> Twin | None:
@@ -203,7 +215,7 @@ def _rescaled(tensors: Flat, factors: Mapping[str, float]) -> Flat:
         if not isinstance(leaf, QuantizedArray) or leaf.scales.super_scale is None:
             return times(leaf, factor)
         # Layers that are fused with this one share its global scale, so that must stay.
-        scale = np.maximum(
+        scale: Any = np.maximum(
             leaf.scale.astype(np.float32) * factor, scales.smallest(leaf.scale.dtype)
         )
         return dataclasses.replace(leaf, scale=scale.astype(leaf.scale.dtype))

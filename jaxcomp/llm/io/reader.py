@@ -90,7 +90,8 @@ class Checkpoint:
     @property
     def formats(self) -> dict[str, Format]:
         """That of each layer that stays packed. A packed embedding or head is read as float."""
-        return {name: layout.scheme for name, layout in (self.tensors and self._layouts).items()}
+        layouts = self._layouts if self.tensors else {}  # They are found with the tensors.
+        return {name: layout.scheme for name, layout in layouts.items()}
 
     @functools.cached_property
     def _stored(self) -> dict[str, Tensor]:

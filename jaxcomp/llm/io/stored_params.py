@@ -19,10 +19,10 @@ from jaxcomp.numerics.catalog import SCHEMES
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
-from pallas_kernels.grids import FP4, FP8
+from pallas_kernels.grids import FP4, FP8, Grid
 
 # Schemes by their codes, the dtype of their scales, and their groups of weights and of inputs.
-_BY_BLOCKS = {
+_BY_BLOCKS: dict[tuple[Grid, str, int, int | None], str] = {
     (FP4, "float8_e4m3fn", 16, 16): "nvfp4",
     (FP4, "float8_e4m3fn", 16, None): "nvfp4a16",
     (FP4, "float8_e8m0fnu", 32, 32): "mxfp4",

@@ -89,10 +89,11 @@ class LinearAttention(Mixer):
 
     def __call__(self, params: Params, x: jax.Array, run: Pass) -> jax.Array:
         own, (batch, length, _) = lookup(params, _NAME), x.shape
-        channels, gate, decay, strength = (
+        channels, gate = (
             run.through(layer, params, x).astype(jnp.float32)
-            for layer in (self.projection, self.gate, *self.rates)
+            for layer in (self.projection, self.gate)
         )
+        decay, strength = (each(params, x, run.multiply).astype(jnp.float32) for each in self.rates)
         state = self._zeros(batch) if run.at is None else run.cache.read(run.at, batch)
         channels, taps = jnp.concat([state.recent, channels], axis=1), own["conv1d"]["weight"]
         shifted = [channels[:, i : i + length] * taps[:, 0, i] for i in range(self.taps)]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.llm.models.cache import Cursor
-from jaxcomp.llm.models.dense import Dense, Params, Shapes, weight_first
+from jaxcomp.llm.models.dense import Dense, Multiply, Params, Shapes, weight_first
 from jaxcomp.llm.models.smoothing import Site, Source
 from jaxcomp.numerics.products import product
 
@@ -41,10 +41,14 @@ class Pass:
     embedded: jax.Array | None = None
     observe: Callable[[str, jax.Array], None] | None = None
 
+    @property
+    def multiply(self) -> Multiply:
+        return product if self.at is None else weight_first
+
     def through(self, layer: Dense, params: Params, x: jax.Array) -> jax.Array:
         """Runs a layer that can be quantized."""
         self.show(layer.name, x)
-        return layer(params, x, product if self.at is None else weight_first)
+        return layer(params, x, self.multiply)
 
     def show(self, name: str, x: jax.Array) -> None:
         if self.observe is not None:

@@ -13,7 +13,7 @@ import pytest
 
 from jaxcomp.graph import paths
 from jaxcomp.llm import load
-from jaxcomp.llm.io import compressed_tensors, destination, saving, writer
+from jaxcomp.llm.io import destination, packed_layouts, saving, writer
 from jaxcomp.llm.io.reader import Checkpoint, cast
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.numerics.catalog import SCHEMES
@@ -124,11 +124,11 @@ def test_a_quantized_folder_is_saved_as_it_was_loaded(tmp_path):
         (UP, lambda: np.ones((64, 64), np.int8), "is int8"),
         (
             "embed_tokens/weight",
-            lambda: packed(GROUPED, (96, 64)),
+            lambda: packed(SCHEMES["w8a8"], (96, 64)),
             "exclude=.'embed_tokens/weight'",
         ),
         (UP, lambda: dataclasses.replace(packed(GROUPED), rows=(1,)), "up_proj cannot be stored"),
-        (UP, lambda: packed(Format(INT4, "channel", "token")), "up_proj cannot .* 8-bit"),
+        (UP, lambda: packed(Format(INT4, "channel", "token")), "up_proj cannot .* in type"),
         (
             "layers/1/self_attn/o_proj/weight",
             lambda: packed(GROUPED, smoothing=np.full(64, 2, np.float32)),
@@ -177,7 +177,7 @@ def test_only_an_unchanged_save_is_replaced(source, pair, tmp_path):
 def test_blocks_read_back_and_take_the_bytes_that_were_promised(source, tmp_path):
     schemes = [
         dataclasses.replace(s, group_size=32 if s.scales == "group" else None)
-        for s in SCHEMES.values()
+        for s in map(SCHEMES.get, ["w4a16", "w4a16-asym", "w8a16", "w8a8", "fp8", "fp8-dynamic"])
     ]
     layers = source.config.blocks[0].layers()
     formats = {f"model.layers.0.{name}": s for name, s in zip(layers, schemes, strict=False)}
@@ -209,9 +209,10 @@ def test_codes_that_straddle_words_are_those_of_compressed_tensors(bits):
     helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
     scheme = Format(Grid(bits), "channel", symmetric=False)
     weight = packed(scheme, (32, 96))
-    tensors = compressed_tensors.to_tensors(scheme, weight)
-    for part, shape in compressed_tensors.shapes(scheme, (32, 96)).items():
-        assert tensors[part].shape == tuple(size or 1 for size in shape)
+    tensors = (layout := packed_layouts.of(scheme)).write(weight)
+    assert {n: x.shape for n, x in tensors.items()} == {
+        name: part.shape for name, part in layout.parts((32, 96)).items()
+    }
     codes = np.asarray(jax.jit(QuantizedArray.codes)(weight), np.int8)
     for part, values, axis in (("weight_packed", codes, 1), ("weight_zero_point", weight.zero, 0)):
         theirs = helpers.pack_to_int32(torch.tensor(values), bits, axis)
