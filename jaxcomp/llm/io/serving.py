@@ -48,6 +48,8 @@ def warn(spec: Spec, formats: Mapping[str, Format]) -> None:
             "The result is the same function as a %s, whose packed experts transformers reads.",
             spec.twin.config["model_type"],
         )
+    if spec.has_cache_scales and spec.family.startswith("gemma4"):
+        LOG.warning("transformers does not load a Gemma 4 with scales for its key-value cache.")
     for message in (
         *_of_experts(spec, experts),
         *_of_tables(spec, formats),
