@@ -19,11 +19,14 @@ PEER, OURS = ["benchmarks.llm_compressor"], ["jaxcomp", "quantize", "--restart"]
 ARMS = {
     "peer": PEER,
     "peer-imatrix": [*PEER, "--observer", "imatrix_mse"],
+    "peer-nvfp4-imatrix": [*PEER, "--observer", "nvfp4_expanded_imatrix"],
+    "peer-four-over-six": [*PEER, "--observer", "fouroversix"],
     "default": OURS,
     "fast": [*OURS, "--fast"],
     "self-calibrated": OURS,
     "layer-parallel": [*OURS, "--layer-parallel", "--devices", "2"],
 }
+USUAL = [arm for arm in ARMS if arm not in ("peer-nvfp4-imatrix", "peer-four-over-six")]
 
 
 def command(arm: str, args: argparse.Namespace) -> list[str]:
@@ -44,7 +47,7 @@ def main() -> None:
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--scheme", default="w4a16")
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=USUAL)
     parser.add_argument("--samples", type=int, default=32, help="windows to calibrate on")
     parser.add_argument("--windows", type=int, nargs="+", default=[32], help="to score, by text")
     parser.add_argument("--group-size", type=int, default=64, help="the peer's: give it jaxcomp's")

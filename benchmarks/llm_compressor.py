@@ -15,7 +15,7 @@ from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 def modifiers(scheme_name: str, observer: str | None, group_size: int) -> list[Any]:
     """The peer's preset for a scheme, with its own defaults for all but the group size."""
     scheme = preset_name_to_scheme(scheme_name.upper().replace("-", "_"), ["Linear"])
-    if scheme.weights.group_size:
+    if scheme.weights.group_size and scheme.weights.type == "int":
         scheme.weights.group_size = group_size
     if observer:
         scheme.weights.observer = observer

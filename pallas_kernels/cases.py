@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from pallas_kernels.bucket_codes import BUCKET, decode, encode
 from pallas_kernels.fake_quant import fake_quant, lsq
 from pallas_kernels.gptq_block import gptq_block
-from pallas_kernels.grids import FP8, INT4, INT8, Grid
+from pallas_kernels.grids import FP8, INT4, INT8, IQ4, Grid
 from pallas_kernels.packed_matmul import packed_matmul
 from pallas_kernels.packing import WORD
 
@@ -45,6 +45,7 @@ def awkward() -> Iterator[Case]:
     yield _fake_quant("LSQ", (45, 70), "float32", per_channel=True)
     yield _gptq_block(27, 300, INT4)
     yield _gptq_block(16, 260, FP8)
+    yield _gptq_block(16, 260, IQ4)
     yield _packed_matmul((3, 576, 70), "float32", 64, INT4)
     yield _packed_matmul((33, 960, 130), "bfloat16", 960, INT8)
     yield from _bucket_codes(101, 5)

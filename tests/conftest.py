@@ -18,7 +18,7 @@ UNOPTIMIZED = {
     *("test_architectures", "test_budgets", "test_coreset", "test_transforms", "test_saves"),
     *("test_padding", "test_stored_states", "test_output", "test_serving", "test_source"),
     *("test_released", "test_scalars", "test_saving", "test_plan", "test_calibration"),
-    *("test_families", "test_experts", "test_published"),
+    *("test_families", "test_experts", "test_published", "test_size"),
 }
 
 

@@ -11,6 +11,7 @@ from jaxcomp.numerics import schemes
 from jaxcomp.ptq.options import Description, Option, listed
 
 _MODEL = "a folder, or a name on the Hugging Face Hub"
+_READ = "a folder, a GGUF file of jaxcomp's, or a name on the Hugging Face Hub"
 _JSON = "print one JSON object"
 COMMANDS = {
     "quantize": "Write a compressed-tensors checkpoint for transformers and vLLM, or a GGUF.",
@@ -32,7 +33,9 @@ def parser() -> argparse.ArgumentParser:
         for name, text in COMMANDS.items()
     )
     for command in quantize, plan, generate:
-        command.add_argument("model", type=_filled, metavar="MODEL", help=_MODEL)
+        command.add_argument(
+            "model", type=_filled, metavar="MODEL", help=_READ if command is generate else _MODEL
+        )
 
     quantize.add_argument(
         "--out", type=_filled, required=True, metavar="DIR", help="the folder to create"
@@ -52,7 +55,7 @@ def parser() -> argparse.ArgumentParser:
     output.add_argument("--explain", action="store_true", help="show what each figure is made of")
     output.add_argument("--json", action="store_true", help=_JSON)
 
-    evaluate.add_argument("models", type=_filled, nargs="+", metavar="MODEL", help=_MODEL)
+    evaluate.add_argument("models", type=_filled, nargs="+", metavar="MODEL", help=_READ)
     evaluate.add_argument(
         "--text", type=_filled, required=True, metavar="FILE", help=f"a file of {options.FILES}"
     )

@@ -1,5 +1,6 @@
 """Decides the kind of output and the format of each layer, or the menu that a size chooses from."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -16,8 +17,8 @@ from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.rules import Rule
 from jaxcomp.spelling import option
 
-# The head decides the logits directly, so it has at least these bits, or else this scheme.
-_HEAD_BITS, _HEAD_SCHEMES = 6, {"gguf": "q6_k", "compressed-tensors": "w8a16"}
+# Unless a rule says otherwise, the tables have at least these bits. The head makes the logits.
+_EMBEDDING_BITS, _HEAD_BITS = 4, 6
 
 Menus = dict[tuple[str, ...], tuple[Format, ...]]
 
@@ -58,7 +59,7 @@ def assign(spec: Spec, recipe: Recipe, options: JobOptions, servable: bool) -> A
     if unfit := [name for name in notes if name in ruled]:
         raise ValueError(f"The rule {ruled[unfit[0]]} names {unfit[0]}, but {notes[unfit[0]]}.")
     free = [name for name in chosen if name not in ruled and name not in notes]
-    menus = _menus(kind, free, fused, widths) if options.has_target else {}
+    menus = _menus(spec, kind, free, widths) if options.has_target else {}
     if not options.has_target and (plain := {n: widths[n] for n in free if n not in tables}):
         recipe = serving.with_group_size(recipe, spec, plain, servable)
 
@@ -66,7 +67,7 @@ def assign(spec: Spec, recipe: Recipe, options: JobOptions, servable: bool) -> A
     for name in chosen:
         if name in notes or name in offered:
             continue
-        default = _of_table(spec, name, recipe.format, options) if name in tables else recipe.format
+        default = _of_table(spec, kind, name, recipe.format) if name in tables else recipe.format
         choice = rules.choose(name, widths[name], ruled.get(name), default)
         formats |= {} if choice.format is None else {name: choice.format}
         notes |= {} if choice.note is None else {name: choice.note}
@@ -91,14 +92,15 @@ def check(recipe: Recipe, options: JobOptions) -> None:
             )
 
 
-def _of_table(spec: Spec, name: str, scheme: Format, options: JobOptions) -> Format:
-    """An embedding that is not also the head can take the blocks' format."""
-    is_head = spec.tied or name == spec.names.head
-    suits = scheme.inputs is None and not scheme.grid.floating
-    if suits and (scheme.grid.bits >= _HEAD_BITS or not is_head):
-        return scheme
-    format_ = rules.named(_HEAD_SCHEMES[options.output])
-    return rules.nearest(format_, spec.hidden).format or format_
+def _of_table(spec: Spec, kind: type[Writer], name: str, scheme: Format) -> Format:
+    """The leanest on the menu with the blocks' bits or, for a head that is stored once, more."""
+    menu = kind.EMBEDDING_MENU
+    fitting = [x for x in (_nearest(each, spec.hidden) for each in menu) if x is not None]
+    bits = max(scheme.grid.bits, _HEAD_BITS if name == spec.head_table else _EMBEDDING_BITS)
+    if kind.copies(spec, name) > 1:  # Twice 8 bits would save nothing.
+        LOG.info("No engine ties a head to a packed embedding, so the table is stored twice.")
+        bits = _EMBEDDING_BITS
+    return next((x for x in fitting if x.grid.bits >= bits), rules.parse(menu[-1]))
 
 
 def _with_partners(ruled: dict[str, Rule], fused: list[tuple[str, ...]]) -> dict[str, Rule]:
@@ -118,14 +120,18 @@ def _with_partners(ruled: dict[str, Rule], fused: list[tuple[str, ...]]) -> dict
     return ruled | added
 
 
-def _menus(
-    kind: type[Writer], free: list[str], fused: list[tuple[str, ...]], widths: Mapping[str, int]
-) -> Menus:
-    group_of, menu = {name: group for group in fused for name in group}, map(rules.parse, kind.MENU)
-    offered, menus = [*menu], Menus()
+@functools.cache
+def _nearest(scheme: str, inputs: int) -> Format | None:
+    return rules.nearest(rules.parse(scheme), inputs).format
+
+
+def _menus(spec: Spec, kind: type[Writer], free: list[str], widths: Mapping[str, int]) -> Menus:
+    group_of = {name: group for group in kind.fused(spec) for name in group}
+    menus, known = Menus(), set(free)
     for name in free:
-        group = tuple(each for each in group_of.get(name, (name,)) if each in free)
-        found = (rules.nearest(each, widths[name]).format for each in offered)
+        group = tuple(each for each in group_of.get(name, (name,)) if each in known)
+        menu = kind.EMBEDDING_MENU if name == spec.names.embedding else kind.MENU
+        found = (_nearest(each, widths[name]) for each in menu)
         fitting = (x for x in found if x and not any(widths[n] % x.block for n in group))
         if formats := tuple(dict.fromkeys(fitting)):
             menus[group] = formats

@@ -52,7 +52,8 @@ class Budget:
         return {name: found[name] for name in self._shapes if name in found}
 
     def _bytes(self, name: str, format_: Format) -> int:
-        return self.kind.layer_bytes(format_, self._shapes[name], self.dtype)
+        once = self.kind.layer_bytes(format_, self._shapes[name], self.dtype)
+        return self.kind.copies(self.spec, name) * once
 
     def choose(self, effects: Effects | None = None) -> dict[str, Format]:
         """Returns each layer's format. Without `effects`, all weights are taken to count alike."""
@@ -61,7 +62,8 @@ class Budget:
             if effects is not None:
                 return effects[name][format_]
             weights = math.prod(self._shapes[name])
-            return weights * 4.0 ** (-8 * self._bytes(name, format_) / weights)
+            once = self._bytes(name, format_) / self.kind.copies(self.spec, name)
+            return weights * 4.0 ** (-8 * once / weights)
 
         sizes, errors = self._table(self._bytes), self._table(effect)
         smallest = self._formats(sizes.argmin(1).tolist())

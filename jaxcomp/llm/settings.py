@@ -59,6 +59,7 @@ class Job:
         have been measured.
       notes: why a layer is not in the format that was asked for.
       budget: the target size, if there is one.
+      overhead: the bytes beside the tensors, for a result that is measured by its files.
       scales_cache: whether the key-value cache gets scales, which `config` then has.
       dtype: that of the stored weights.
       has_text: whether calibration text is given.
@@ -76,6 +77,7 @@ class Job:
     formats: Mapping[str, Format]
     notes: Mapping[str, str]
     budget: Budget | None
+    overhead: int
     scales_cache: bool
     dtype: np.dtype
     has_text: bool
@@ -110,9 +112,10 @@ class Job:
         dtype = jnp.dtype(stated if stated in ("bfloat16", "float16") else "float32")
         budget, scales_cache = None, options.kv_cache is not None
         spec = spec.with_cache_scales() if scales_cache else spec
+        # This also refuses a family or a tokenizer that the output cannot hold.
+        overhead = kind.overhead(checkpoint) if kind.IS_ONE_FILE or options.has_target else 0
         if options.has_target:
             assert not isinstance(options.size, str)
-            overhead = kind.overhead(checkpoint)
             budget = Budget(options.size, options.bits, spec, kind, formats, menus, dtype, overhead)
             formats = budget.choose()
         kind.check(spec, formats)
@@ -127,7 +130,8 @@ class Job:
                 samples, length = 0, length if has_text else _FIRST_RELEASE_LENGTH
         length = options.length or min(length, spec.context or length)
         spec.check_length(length)
-        serving.warn_of_experts(spec, formats)
+        if options.output == "compressed-tensors":
+            serving.warn(spec, formats)
         return cls(
             config=spec,
             recipe=recipe,
@@ -136,6 +140,7 @@ class Job:
             formats=formats,
             notes=notes,
             budget=budget,
+            overhead=overhead,
             scales_cache=scales_cache,
             dtype=dtype,
             has_text=has_text,
@@ -162,7 +167,7 @@ class Job:
         if spec.tied and spec.head in checkpoint.tensors:  # It differs, and stays float.
             overhead += self.kind.layer_bytes(None, checkpoint.tensors[spec.head].shape, job.dtype)
         budget = dataclasses.replace(self.budget, dtype=job.dtype, overhead=overhead)
-        return dataclasses.replace(job, budget=budget, formats=budget.choose())
+        return dataclasses.replace(job, budget=budget, overhead=overhead, formats=budget.choose())
 
     def with_formats(self, formats: Mapping[str, Format]) -> "Job":
         return dataclasses.replace(self, formats=formats)

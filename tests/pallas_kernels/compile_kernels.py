@@ -19,7 +19,7 @@ from pallas_kernels import cases as checks
 from pallas_kernels.bucket_codes import decode, encode
 from pallas_kernels.fake_quant import fake_quant, lsq
 from pallas_kernels.gptq_block import gptq_block
-from pallas_kernels.grids import FP8, INT4, INT8
+from pallas_kernels.grids import FP8, INT4, INT8, IQ4
 from pallas_kernels.packed_matmul import packed_matmul
 
 
@@ -91,6 +91,7 @@ def cases(devices):
     for mesh, columns, outputs, grid in [
         (one, 64, 4096, INT4),
         (one, 128, 300, FP8),
+        (one, 64, 300, IQ4),
         (one, 27, 5, INT8),
         (explicit, 64, 1024, INT4),
     ]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.gptq_block import gptq_block
-from pallas_kernels.grids import FP8, INT4, INT8
+from pallas_kernels.grids import FP4, FP8, INT4, INT8, IQ4
 
 IMPLEMENTATIONS = ["reference", "gpu_interpret", "tpu_interpret"]
 
@@ -22,16 +22,18 @@ def operands(columns, outputs, grid):
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
-    ("columns", "outputs", "grid"), [(64, 300, INT4), (27, 5, INT8), (1, 33, INT4), (16, 40, FP8)]
+    ("columns", "outputs", "grid"),
+    [(64, 300, INT4), (27, 5, INT8), (1, 33, INT4), (16, 40, FP8), (9, 7, FP4), (9, 7, IQ4)],
 )
 def test_each_code_is_the_nearest_given_the_earlier_ones(implementation, columns, outputs, grid):
     weight, carried, feedback, scale, zero = given = operands(columns, outputs, grid)
     codes = np.float64(gptq_block(*given, grid=grid, implementation=implementation))
     errors = weight - (codes - zero) * scale
     wanted = (weight + carried + np.tril(feedback, -1) @ errors) / scale + zero
-    levels = np.arange(grid.low, grid.high + 1)
+    levels = np.array(grid.levels or np.arange(grid.low, grid.high + 1))
     if grid.floating:
-        levels = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(float)
+        dtype = jnp.float8_e4m3fn if grid == FP8 else jnp.float4_e2m1fn
+        levels = np.arange(2**grid.bits, dtype=np.uint8).view(dtype).astype(float)
     assert np.isin(codes, levels).all()
     least = np.nanmin(abs(wanted[..., None] - levels), -1)
     np.testing.assert_allclose(abs(wanted - codes), least, atol=1e-3)

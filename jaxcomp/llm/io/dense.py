@@ -30,6 +30,8 @@ class DenseWriter:
     """The `Writer` that stores each weight as it is. Subclasses change how a block is encoded."""
 
     MENU: ClassVar[tuple[str, ...]] = ()
+    EMBEDDING_MENU: ClassVar[tuple[str, ...]] = ()
+    IS_ONE_FILE: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -59,6 +61,10 @@ class DenseWriter:
         if format_ is None:
             return dtype.itemsize * math.prod(shape)
         return packed_layouts.of(format_).nbytes(shape, dtype)
+
+    @staticmethod
+    def copies(spec: Spec, name: str) -> int:
+        return 1
 
     @staticmethod
     def overhead(checkpoint: Checkpoint) -> int:

@@ -38,9 +38,13 @@ class Writer(Protocol):
 
     Attributes:
       MENU: the schemes that a target size chooses from. Its engine runs them all.
+      EMBEDDING_MENU: those of them that its engine looks tokens up in.
+      IS_ONE_FILE: whether `finish` copies the shards into one file, whose size is then reported.
     """
 
     MENU: ClassVar[tuple[str, ...]]
+    EMBEDDING_MENU: ClassVar[tuple[str, ...]]
+    IS_ONE_FILE: ClassVar[bool]
 
     def __init__(
         self,
@@ -61,6 +65,10 @@ class Writer(Protocol):
     @staticmethod
     def layer_bytes(format_: Format | None, shape: tuple[int, ...], dtype: np.dtype) -> int:
         """One [..., outputs, inputs] weight's share of those. None stands for float."""
+
+    @staticmethod
+    def copies(spec: Spec, name: str) -> int:
+        """How many times a layer's bytes are stored, if it is packed."""
 
     @staticmethod
     def overhead(checkpoint: Checkpoint) -> int:

@@ -55,7 +55,6 @@ def quantize(
                 limits.describe(None, options.memory_limit, options.host_memory_limit, sharers),
                 servable=servable,
             )
-            job.kind.overhead(checkpoint)  # It refuses a model that the engine cannot run.
             if job.dtype.itemsize == 2:  # Otherwise config.json may only have left the dtype out.
                 _fitting(job)  # Before the weights are downloaded.
             tokenizer = Tokenizer(checkpoint)

@@ -19,13 +19,17 @@ def make(job: Job) -> Plan:
     """Plans a job from its shapes alone. Nothing runs on a device."""
     rows, formats = _writing_rows(job), job.formats
     placed = placement.place(job, rows)
-    output = job.kind.nbytes(job.config, formats, job.dtype)
-    output += 0 if job.budget is None else job.budget.overhead
+    output = job.kind.nbytes(job.config, formats, job.dtype) + job.overhead
+    # Shards are joined into one file, and packed tables are also kept with the progress.
+    shape = job.config.vocabulary, job.config.hidden
+    staged = output * job.kind.IS_ONE_FILE + sum(
+        x.nbytes(shape, job.dtype) for x in job.tables.values()
+    )
     terms, symbols = _terms(placed.parts)
     return Plan(
         peak_host_bytes=placed.peak_host,
         peak_device_bytes=placed.peak_device,
-        disk_bytes=output + sum(term.bytes for term in terms if term.place == "disk"),
+        disk_bytes=output + staged + sum(term.bytes for term in terms if term.place == "disk"),
         output_bytes=output,
         host_limit_bytes=job.machine.host_limit,
         device_limit_bytes=job.machine.device_limit,

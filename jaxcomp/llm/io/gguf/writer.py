@@ -3,6 +3,7 @@
 import errno
 import functools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,7 +23,7 @@ from jaxcomp.llm.models.spec import Spec, text_config
 from jaxcomp.llm.progress import LOG
 from jaxcomp.numerics import quantized_array
 from jaxcomp.numerics.formats import Format
-from jaxcomp.numerics.gguf_formats import GgufFormat
+from jaxcomp.numerics.gguf_formats import SUPER_BLOCK, GgufFormat
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.numerics.scales import Scales
 from jaxcomp.ptq.report import LayerReport
@@ -41,6 +42,8 @@ class GgufWriter:
     """
 
     MENU: ClassVar[tuple[str, ...]] = "q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"
+    EMBEDDING_MENU: ClassVar[tuple[str, ...]] = MENU
+    IS_ONE_FILE: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -93,6 +96,10 @@ class GgufWriter:
         return header.nbytes(shape, tensor_types.of(format_, dtype))
 
     @staticmethod
+    def copies(spec: Spec, name: str) -> int:
+        return 1
+
+    @staticmethod
     def overhead(checkpoint: Checkpoint) -> int:
         own = Layout(checkpoint.raw_config, _has_head(checkpoint))
         metadata, size = _metadata(checkpoint, own), 24 + _ALIGNMENT
@@ -104,7 +111,10 @@ class GgufWriter:
             size += 12 + len(key.encode()) + header.value_bytes(x.value, x.type, x.sub_type)
         shapes = {x.name: x.shape for x in own.entries}
         shapes |= {name: x.shape for name, x in own.constants.items()}
-        size += sum(24 + len(name) + 8 * len(shape) + _ALIGNMENT for name, shape in shapes.items())
+        for name, shape in shapes.items():
+            # A block's bytes are even, so 16 blocks or floats need no padding.
+            is_aligned = math.prod(shape) % (16 * SUPER_BLOCK if shape[1:] else 16) == 0
+            size += 24 + len(name) + 8 * len(shape) + (0 if is_aligned else _ALIGNMENT)
         return size + sum(x.nbytes for x in own.constants.values())
 
     @staticmethod
