@@ -8,6 +8,7 @@ import jaxcomp
 from jaxcomp.graph import paths
 from jaxcomp.llm import selection
 from jaxcomp.llm.data.tokenizer import Tokenizer
+from jaxcomp.llm.io.dense import DenseWriter
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.models import llama, mlp
 from jaxcomp.llm.models.architecture import Architecture, Names
@@ -54,8 +55,9 @@ def test_a_new_family_is_only_data(tmp_path, monkeypatch):
         tensors = {name.replace(usual, moved): tensor for name, tensor in tensors.items()}
     save_file(tensors, tmp_path / "model.safetensors")
     assert_close(our_logits(tmp_path), expected)
-    _, ignored = selection.select(Checkpoint(tmp_path).config, ["1.mlp.up_proj"])
-    assert ignored == ["lm.h.1.mlp.gate_proj", "lm.h.1.mlp.up_proj", "out"]
+    spec = Checkpoint(tmp_path).config
+    chosen = selection.layers(spec, ["1.mlp.up_proj"], DenseWriter.fused(spec), True)
+    assert spec.layers().keys() - chosen == {"lm.h.1.mlp.gate_proj", "lm.h.1.mlp.up_proj"}
 
 
 def test_activations():
