@@ -22,16 +22,6 @@ _FLOAT_HEAD = ("gemma2", "gpt_oss")
 _FLOAT_EMBEDDING = *_FLOAT_HEAD, "granitemoe", "mixtral", "qwen3_5_text", "qwen3_5_moe_text"
 
 
-def partners(spec: Spec, layers: Collection[str]) -> set[str]:
-    """The other layers that vLLM fuses with these."""
-    fused = (
-        {spec.prefix(number) + name for name in group}
-        for number, block in enumerate(spec.blocks)
-        for group in block.fused()
-    )
-    return {name for group in fused if not group.isdisjoint(layers) for name in group} - {*layers}
-
-
 def float_tables(spec: Spec) -> list[str]:
     """Of the embedding and the head, those that vLLM builds only as float in this family."""
     names = spec.names
@@ -56,9 +46,6 @@ def warn(spec: Spec, formats: Mapping[str, Format]) -> None:
         *_of_blocks(spec, formats),
     ):
         LOG.warning("%s", message)
-
-
-warn_of_experts = warn
 
 
 def _of_experts(spec: Spec, schemes: Collection[Format]) -> Iterator[str]:
