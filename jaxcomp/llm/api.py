@@ -43,7 +43,7 @@ from jaxcomp.spelling import option
 
 @takes(JobOptions)
 def quantize(model: Model, out: str | os.PathLike[str], **options: Any) -> Report:
-    """Quantizes a model, one block at a time, into a folder that transformers loads.
+    """Quantizes a model, one block at a time, into a folder that transformers loads, or a GGUF.
 
     After an interruption, the same call goes on from the last finished block. For several hosts,
     call `jax.distributed.initialize` and then this on each.

@@ -11,7 +11,6 @@ import numpy as np
 from jaxcomp.llm import assignment
 from jaxcomp.llm.budget import Budget
 from jaxcomp.llm.data import batching
-from jaxcomp.llm.io import serving
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.writer import Writer
 from jaxcomp.llm.models.dense import Dense
@@ -130,8 +129,8 @@ class Job:
                 samples, length = 0, length if has_text else _FIRST_RELEASE_LENGTH
         length = options.length or min(length, spec.context or length)
         spec.check_length(length)
-        if options.output == "compressed-tensors":
-            serving.warn(spec, formats)
+        if budget is None:
+            kind.warn(spec, formats)
         return cls(
             config=spec,
             recipe=recipe,

@@ -8,7 +8,14 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from jaxcomp.llm.io import compressed_tensors, derived, expert_layouts, packed_layouts, reader
+from jaxcomp.llm.io import (
+    compressed_tensors,
+    derived,
+    expert_layouts,
+    packed_layouts,
+    reader,
+    serving,
+)
 from jaxcomp.llm.io.derived import Lazy
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
@@ -47,6 +54,10 @@ class DenseWriter:
     def check(spec: Spec, formats: Mapping[str, Format]) -> None:
         if formats:
             raise ValueError(f"{min(formats)} is quantized, and a float folder cannot store that.")
+
+    @staticmethod
+    def warn(spec: Spec, formats: Mapping[str, Format]) -> None:
+        serving.warn(spec, formats)
 
     @staticmethod
     def nbytes(spec: Spec, formats: Mapping[str, Format], dtype: np.dtype) -> int:

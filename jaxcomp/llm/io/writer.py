@@ -59,6 +59,10 @@ class Writer(Protocol):
         """Raises a ValueError that names a layer which it could not store."""
 
     @staticmethod
+    def warn(spec: Spec, formats: Mapping[str, Format]) -> None:
+        """Logs what it can store, but some engine would not load."""
+
+    @staticmethod
     def nbytes(spec: Spec, formats: Mapping[str, Format], dtype: np.dtype) -> int:
         """The bytes of the result's tensors, if those that stay float have this dtype."""
 

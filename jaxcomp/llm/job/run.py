@@ -115,6 +115,8 @@ def quantize(
             del tokenizer
             prepared = preparation.of(job, checkpoint, data, space, finished > 0, track)
             job = job.with_formats(prepared.formats)
+            if job.budget is not None:
+                job.kind.warn(job.config, job.formats)
             output = _writer(job, checkpoint, staging)
             with hosts.together():
                 if is_first:

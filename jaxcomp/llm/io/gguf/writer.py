@@ -81,6 +81,10 @@ class GgufWriter:
             raise ValueError(f"{name} cannot be stored as GGUF: {cause}.")
 
     @staticmethod
+    def warn(spec: Spec, formats: Mapping[str, Format]) -> None:
+        """llama.cpp runs all that `check` accepts."""
+
+    @staticmethod
     def nbytes(spec: Spec, formats: Mapping[str, Format], dtype: np.dtype) -> int:
         return sum(
             GgufWriter.layer_bytes(
