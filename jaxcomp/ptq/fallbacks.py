@@ -84,9 +84,10 @@ def first(
         return Fallback(recipe.damping, remark=remark)
     if not tokens:
         return Fallback(recipe.damping, False, "it saw no token but zeros")
+    damping = min(recipe.damping + recipe.prior * inputs / tokens, 1.0)
     if tokens < inputs and recipe.method == "gptq":
-        return Fallback(max(recipe.damping, _SCARCE_DAMPING), True, scarce)
-    return Fallback(recipe.damping)
+        return Fallback(max(damping, _SCARCE_DAMPING), True, scarce)
+    return Fallback(damping)
 
 
 class Prepared(NamedTuple):

@@ -170,8 +170,11 @@ class RecipeOptions:
     smooth: float | None = described(
         None, "SmoothQuant's strength, from 0 to 1 (default: 0.5 for w8a8, otherwise 0)", "ALPHA"
     )
-    damping: float = described(
-        0.01, "what is added to the Hessian's diagonal, as a share of its mean", "D"
+    damping: float | None = described(
+        None,
+        "what is added to the Hessian's diagonal, as a share of its mean (default: 0.01; in FP4 "
+        "and GGUF's types 0.2, and more for few tokens)",
+        "D",
     )
 
     @property

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Literal
 
+from jaxcomp.numerics import schemes
 from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq import rules
 from jaxcomp.ptq.options import RecipeOptions
@@ -15,6 +16,9 @@ from pallas_kernels.grids import FP8
 
 CORRECTION = 0.5
 SMOOTH = 0.5
+DAMPING = 0.01
+# Heavier damping does as well on text like the calibration's, and much better on other text.
+_HEAVY_KINDS, _HEAVY_DAMPING, _HEAVY_PRIOR = ("nvfp4", "mxfp4", "gguf"), 0.2, 0.25
 
 GroupSize = int | Literal["channel"] | None
 
@@ -24,6 +28,9 @@ class Recipe:
     """See `jaxcomp.quantize`. `for_layers`, or each layer, chooses a `group_size` that is None.
 
     A new field needs a default that changes no result, or saved progress could not be resumed.
+
+    Attributes:
+      prior: what is added to the damping, for each input of a layer per token that it saw.
     """
 
     scheme: str
@@ -36,6 +43,7 @@ class Recipe:
     damping: float
     implementation: Implementation | None
     rules: tuple[Rule, ...] = ()
+    prior: float = 0
 
     @classmethod
     def of(cls, options: RecipeOptions, implementation: Implementation | None = None) -> "Recipe":
@@ -56,6 +64,10 @@ class Recipe:
         for name, value in (("correction", correction), ("smooth", smooth)):
             if value is not None and not 0 <= value <= 1:
                 raise ValueError(f"{option(name)} must be from 0 (off) to 1, not {value}.")
+        prior = 0.0
+        if damping is None:
+            is_heavy = schemes.TABLE[format_.name].kind in _HEAVY_KINDS
+            damping, prior = (_HEAVY_DAMPING, _HEAVY_PRIOR) if is_heavy else (DAMPING, prior)
         if not 0 < damping <= 1:
             raise ValueError(f"{option('damping')} must be above 0 and at most 1, not {damping}.")
         rules.grouped(format_, group_size)
@@ -73,6 +85,7 @@ class Recipe:
             damping=damping,
             implementation=implementation,
             rules=rules.read(options.rules),
+            prior=prior,
         )
 
     @property

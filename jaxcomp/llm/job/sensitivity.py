@@ -23,7 +23,7 @@ from jaxcomp.numerics.products import product
 from jaxcomp.ptq import gptq, linalg
 
 # That share is worked out within runs of this many inputs, which few tokens can determine.
-_RUN, _DAMPING = 512, 0.01
+_RUN = 512
 # A format's relative error is measured on this many rows.
 _ROWS = 64
 
@@ -108,12 +108,15 @@ def through_embedding(spec: Spec, rows: Params, gradient: jax.Array) -> jax.Arra
 
 
 @jax.jit(static_argnums=1)
-def importance(sums: Sums, compensates: bool) -> jax.Array:
-    """[inputs], twice the KL that each column adds over all tokens, for a relative error of 1."""
-    if not compensates:
+def importance(sums: Sums, damping: float | None) -> jax.Array:
+    """[inputs], twice the KL that each column adds over all tokens, for a relative error of 1.
+
+    `damping` is GPTQ's, or None for rounding to nearest.
+    """
+    if damping is None:
         return sums.fisher
     diagonals = sums.hessians.diagonal(axis1=1, axis2=2)
-    added = _DAMPING * diagonals.mean() + jnp.finfo(jnp.float32).tiny ** 0.5
+    added = damping * diagonals.mean() + jnp.finfo(jnp.float32).tiny ** 0.5
 
     def shares(hessian: jax.Array) -> jax.Array:
         order = jnp.argsort(hessian.diagonal())  # GPTQ's, back to front.
@@ -137,7 +140,7 @@ def effects(
 @jax.jit(static_argnums=0)
 def _error(format_: Format, sample: jax.Array, importance: jax.Array) -> jax.Array:
     weight = sample.astype(jnp.float32)
-    relative = importance / jnp.maximum(importance.mean(), jnp.finfo(jnp.float32).tiny) + _DAMPING
+    relative = importance / jnp.maximum(importance.mean(), jnp.finfo(jnp.float32).tiny) + 0.01
     scales = format_.fit(weight, sample.dtype, relative)
     miss = weight - gptq.nearest_values(format_, weight, scales)
     squares = _row_squares(weight)

@@ -148,7 +148,9 @@ def _backward(
             yield sums
 
     def importance(sums: sensitivity.Sums) -> jax.Array:
-        return sensitivity.importance(sums, job.recipe.method == "gptq")
+        return sensitivity.importance(
+            sums, job.recipe.damping if job.recipe.method == "gptq" else None
+        )
 
     def record(name: str, weight: Any, importance: jax.Array) -> None:
         if name in menus:
