@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,6 +8,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from tests import needs
 
 jax.config.update("jax_num_cpu_devices", 8)
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's threads would spin on the other worker.
 
 # Most of the suite's time is compilation. These tests are about logic, so XLA need not optimize.
 # The kernels, the numerics, the solver, parity and the examples run as users compile them.
@@ -18,7 +20,7 @@ UNOPTIMIZED = {
     *("test_architectures", "test_budgets", "test_coreset", "test_transforms", "test_saves"),
     *("test_padding", "test_stored_states", "test_output", "test_serving", "test_source"),
     *("test_released", "test_scalars", "test_saving", "test_plan", "test_calibration"),
-    *("test_families", "test_experts", "test_published", "test_size"),
+    *("test_families", "test_experts", "test_published", "test_size", "test_gguf", "test_formats"),
 }
 
 
@@ -42,6 +44,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu_interpret" in item.name:
             item.add_marker("triton")
+        if item.path.stem in UNOPTIMIZED:
+            item.add_marker("unoptimized")
+
+
+def pytest_collection_finish():
+    """Tracing makes so many objects that the collector would take a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import gguf
@@ -56,11 +57,6 @@ RUNNABLE = {
         )
     },
 }
-
-
-@pytest.fixture(autouse=True, scope="module")
-def optimization():
-    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="module")
@@ -374,6 +370,12 @@ def test_a_gguf_is_not_quantized_again(whole, tmp_path):
     for each in (whole, whole / "model.gguf"):
         with pytest.raises(ValueError, match="is a GGUF"):
             jaxcomp.llm.quantize(each, tmp_path / "out")
+
+
+def test_a_file_of_version_1_still_opens(model):
+    sample = Path(__file__).parent / "gguf_1"
+    (score,) = jaxcomp.llm.evaluate(sample, model / "text.txt", reference=model, length=64).scores
+    assert 0 < score.kl < 0.5
 
 
 def test_the_stored_config_has_a_version(model, whole):

@@ -15,7 +15,7 @@ from jaxcomp.graph import paths
 from jaxcomp.llm import progress, results, scoring
 from jaxcomp.llm.data import batching
 from jaxcomp.llm.data.tokenizer import Tokenizer
-from jaxcomp.llm.io import serving
+from jaxcomp.llm.io.dense import DenseWriter
 from jaxcomp.llm.io.reader import Checkpoint
 from tests import tiny_llm
 from tests.tiny_llm import TEXT
@@ -187,7 +187,7 @@ def test_progress_in_a_notebook_updates_one_output(monkeypatch):
 @pytest.mark.parametrize("ignore", [[], ["--ignore", "0.*.k_proj", "--ignore", "1.mlp.up_proj"]])
 def test_stored_smoothing_computes_what_was_calibrated(model, tmp_path, monkeypatch, ignore):
     # Saved progress may ignore only one of the layers that read a norm.
-    monkeypatch.setattr(serving, "partners", lambda *_: set())
+    monkeypatch.setattr(DenseWriter, "fused", lambda _: [])
     options = "--scheme", "w8a16", "--method", "rtn", "--smooth", "0.8"
     assert tiny_llm.quantize(model, tmp_path, *options, *ignore) == 0
     norm = jaxcomp.llm.load(tmp_path)[1]["layers"][0]["input_layernorm"]["weight"]
