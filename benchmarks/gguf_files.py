@@ -12,7 +12,7 @@ import json
 import re
 import statistics
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.processes import JAXCOMP, measure
@@ -32,7 +32,14 @@ def step(log: Path, *words: object) -> str:
     return log.read_text(errors="replace")
 
 
-def files(args: argparse.Namespace, source: Path) -> Iterator[tuple[str, Path]]:
+def float_file(model: str, out: Path) -> Path:
+    step(out / "float.log", JAXCOMP[0], "-c", SAVE, model, out / "float")
+    return out / "float" / "model.gguf"
+
+
+def files(
+    args: argparse.Namespace, source: Path, arms: Sequence[str]
+) -> Iterator[tuple[str, Path]]:
     """Yields the peer's file of each type, and then jaxcomp's."""
     out, matrix = args.out, args.out / "imatrix.gguf"
     text = "--file", args.calibration, "--chunks", args.samples, *WINDOW, "--no-ppl"
@@ -43,7 +50,7 @@ def files(args: argparse.Namespace, source: Path) -> Iterator[tuple[str, Path]]:
         yield f"peer-{kind}", peer
         targets = {"size": f"{peer.stat().st_size}B"}
         targets |= {"scheme": kind} if kind.lower() in schemes.TABLE else {}
-        for option in (each for each in args.arms if each in targets):
+        for option in (each for each in arms if each in targets):
             name = f"{option}-{kind}"
             words = "quantize", args.model, "--out", out / name, "--format", "gguf"
             words += "--calibration", args.calibration, "--samples", args.samples
@@ -78,16 +85,18 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--types", nargs="+", default=["Q4_0"], help="llama-quantize's")
     parser.add_argument("--arms", nargs="*", choices=["scheme", "size"], default=["scheme", "size"])
-    parser.add_argument("--samples", type=int, default=32, help="windows to calibrate on")
-    parser.add_argument("--windows", type=int, nargs="+", default=[32, 8], help="to score, by text")
+    parser.add_argument("--samples", type=int, default=16, help="windows to calibrate on")
+    parser.add_argument("--windows", type=int, nargs="+", default=[16, 8], help="to score, by text")
     parser.add_argument("--rounds", type=int, default=5, help="of llama-bench")
     parser.add_argument("--out", type=Path, default=Path("out/gguf"))
     args = parser.parse_args()
 
     args.out.mkdir(parents=True, exist_ok=True)
-    step(args.out / "float.log", JAXCOMP[0], "-c", SAVE, args.model, args.out / "float")
-    source = args.out / "float" / "model.gguf"
-    models, texts = dict(files(args, source)), [*zip(args.texts, args.windows, strict=False)]
+    source = float_file(args.model, args.out)
+    models, texts = (
+        dict(files(args, source, args.arms)),
+        [*zip(args.texts, args.windows, strict=False)],
+    )
     scores = {n: [kl(n, x, source, *text, args.out) for text in texts] for n, x in models.items()}
     rates = speeds(models, args.rounds)
     headings = ["file", "bytes", *(f"{text.stem} KL" for text, _ in texts), "reads", "writes"]
