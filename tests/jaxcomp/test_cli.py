@@ -69,7 +69,7 @@ def test_each_flag_is_a_keyword_with_the_same_default(words):
     for name, keyword in keywords.parameters.items():
         assert f"  {name}: " in verb.__doc__
         if keyword.kind is keyword.KEYWORD_ONLY:
-            assert flags[name] == ([] if name == "ignore" else keyword.default)
+            assert flags[name] == ([] if keyword.default == () else keyword.default)
 
 
 def test_messages_name_options_as_the_caller_spells_them(model, refusal, tmp_path):

@@ -185,7 +185,8 @@ def test_a_new_option_at_its_default_strands_no_progress():
     newer = dataclasses.make_dataclass("Newer", fields, bases=(Recipe,), frozen=True)
     old = Recipe.of(RecipeOptions())
     recipes = old, newer(**vars(old)), newer(**vars(old), tune=True)
-    before, same, tuned = (fingerprint.settings(SimpleNamespace(recipe=each)) for each in recipes)
+    jobs = (SimpleNamespace(recipe=x, tables={}, scales_cache=False, budget=None) for x in recipes)
+    before, same, tuned = map(fingerprint.settings, jobs)
     assert same == before and tuned == before | {"tune": True}
     changes = fingerprint.differences({}, {"--tune": True})
     assert changes == ["`tune` was at its default and is now True"]
