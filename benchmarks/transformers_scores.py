@@ -18,7 +18,10 @@ def load(name: str | Path) -> Any:
     )
     if problems := {kind: names for kind, names in keys.items() if names}:
         raise ValueError(f"{name} does not load cleanly: {problems}")
-    return torch.nn.Module.float(model).eval()  # Experts are expanded in their scales' dtype.
+    if (quantizer := getattr(model, "hf_quantizer", None)) and "fp4" in str(model.config):
+        quantizer.compressor.decompress_model(model)  # Otherwise the first call would.
+    # Experts are expanded in their scales' dtype, and FP4 in bfloat16.
+    return torch.nn.Module.float(model).eval()
 
 
 @torch.no_grad()
