@@ -78,7 +78,8 @@ class BlockSolver:
         unsmoothed = [leaf for leaf in chosen if layers[leaf] not in smoothable]
         solver = Solver(job.recipe, params, chosen, unsmoothed, full.__getitem__)
         tracer, start = self._tracers[block], job.config.prefix(number)
-        scales = {_leaf(n): self._cache_scales[start + n] for n in CACHE_SCALES if job.scales_cache}
+        cached = block.shapes().keys() & CACHE_SCALES
+        scales = {_leaf(name): self._cache_scales[start + name] for name in sorted(cached)}
         solver.restore(scales)
         if finished is not None:
             solver.restore({_leaf(name): weight for name, weight in finished.items()})

@@ -274,3 +274,11 @@ def test_what_an_engine_would_not_load_is_said(monkeypatch, family, key, scheme,
     names = [name for name in (*described.layers(), *described.tables()) if key in name]
     serving.warn(described, dict.fromkeys(names, named(scheme)))
     assert any(message in each for each in said) if message else not said
+
+
+def test_only_blocks_with_a_cache_get_scales_for_it(tmp_path):
+    model, rows = families.write(tmp_path / "model", CONFIGS["qwen3_5"]), np.tile(TOKENS, (2, 1))
+    options = {"calibration": rows, "samples": 2, "length": rows.shape[1], "ignore": "*attn*"}
+    report = jaxcomp.llm.quantize(model, tmp_path / "out", method="rtn", kv_cache="fp8", **options)
+    scales = {name for name in Checkpoint(report).tensors if name.endswith(CACHE_SCALES)}
+    assert scales == {f"model.layers.1.{name}" for name in CACHE_SCALES}
