@@ -61,7 +61,7 @@ class Format:
 
     @property
     def scales_rows(self) -> bool:
-        """Whether a row can be multiplied by any factor, by changing only its own scales."""
+        """Whether a row can be multiplied by a power of two, by changing only its own scales."""
         return self.scales != "tensor"
 
     @property

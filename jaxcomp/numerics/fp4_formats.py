@@ -21,10 +21,6 @@ _FP8_ULP = 1 << 20  # In the bits of a float32.
 
 @dataclasses.dataclass(frozen=True)
 class _OneByteScales(Format):
-    @property
-    def scales_rows(self) -> bool:
-        return False
-
     def nbytes(self, shape: tuple[int, int], dtype: Any) -> int:
         outputs, inputs = shape
         row = counts.row_bytes(inputs, self.grid.bits) + self.groups(inputs)

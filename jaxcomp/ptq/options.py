@@ -168,12 +168,14 @@ class RecipeOptions:
         "ALPHA",
     )
     smooth: float | None = described(
-        None, "SmoothQuant's strength, from 0 to 1 (default: 0.5 for w8a8, otherwise 0)", "ALPHA"
+        None,
+        "SmoothQuant's strength, from 0 to 1 (default: 0.5 for w8a8, nvfp4 and mxfp4, otherwise 0)",
+        "ALPHA",
     )
     damping: float | None = described(
         None,
         "what is added to the Hessian's diagonal, as a share of its mean (default: 0.01; in FP4 "
-        "and GGUF's types 0.2, and more for few tokens)",
+        "and GGUF's types 0.2, or 0.6 with smoothing, and more for few tokens)",
         "D",
     )
 

@@ -17,8 +17,12 @@ from pallas_kernels.grids import FP8
 CORRECTION = 0.5
 SMOOTH = 0.5
 DAMPING = 0.01
-# Heavier damping does as well on text like the calibration's, and much better on other text.
-_HEAVY_KINDS, _HEAVY_DAMPING, _HEAVY_PRIOR = ("nvfp4", "mxfp4", "gguf"), 0.2, 0.25
+_SMOOTHED = "w8a8", "nvfp4", "mxfp4"
+# The kinds of scheme whose groups have 32 inputs at most.
+_SMALL_GROUPS = "nvfp4", "mxfp4", "gguf"
+# For those, heavy damping does as well on text like the calibration's, and much better on other
+# text. Smoothing lowers the mean of the Hessian's diagonal, of which the damping is a share.
+_HEAVY_DAMPING, _SMOOTHED_DAMPING, _HEAVY_PRIOR = 0.2, 0.6, 0.25
 
 GroupSize = int | Literal["channel"] | None
 
@@ -64,10 +68,10 @@ class Recipe:
         for name, value in (("correction", correction), ("smooth", smooth)):
             if value is not None and not 0 <= value <= 1:
                 raise ValueError(f"{option(name)} must be from 0 (off) to 1, not {value}.")
-        prior = 0.0
-        if damping is None:
-            is_heavy = schemes.TABLE[format_.name].kind in _HEAVY_KINDS
-            damping, prior = (_HEAVY_DAMPING, _HEAVY_PRIOR) if is_heavy else (DAMPING, prior)
+        prior, smooth = 0.0, SMOOTH * (format_.name in _SMOOTHED) if smooth is None else smooth
+        if damping is None and _has_small_groups(format_):
+            damping, prior = _SMOOTHED_DAMPING if smooth else _HEAVY_DAMPING, _HEAVY_PRIOR
+        damping = DAMPING if damping is None else damping
         if not 0 < damping <= 1:
             raise ValueError(f"{option('damping')} must be above 0 and at most 1, not {damping}.")
         rules.grouped(format_, group_size)
@@ -81,7 +85,7 @@ class Recipe:
             act_order=gptq if options.act_order is None else options.act_order,
             search=gptq if options.search is None else options.search,
             correction=CORRECTION * corrects if correction is None else correction,
-            smooth=SMOOTH * (format_.name == "w8a8") if smooth is None else smooth,
+            smooth=smooth,
             damping=damping,
             implementation=implementation,
             rules=rules.read(options.rules),
@@ -98,6 +102,11 @@ class Recipe:
         formats = self.format, *(rule.format for rule in self.rules)
         calibrated = any(each.calibrates_inputs for each in formats)
         return self.method == "gptq" or self.search or self.smooth > 0 or calibrated
+
+    @property
+    def smooths_by_rms(self) -> bool:
+        """One rule serves all layers, since each layer's factors go into the one before."""
+        return any(map(_has_small_groups, (self.format, *(rule.format for rule in self.rules))))
 
     @property
     def takes_group_size(self) -> bool:
@@ -122,3 +131,7 @@ class Recipe:
                 f"Use a group size of {choices}, or leave those layers out."
             )
         return dataclasses.replace(self, group_size=size)
+
+
+def _has_small_groups(format_: Format) -> bool:
+    return schemes.TABLE[format_.name].kind in _SMALL_GROUPS

@@ -178,9 +178,11 @@ class Solver:
 
         factors, smooths = None, recipe.smooth > 0 and first.leaf not in self._unsmoothed
         if smooths and product.is_plain:
-            factors = sharding.in_turn(
-                smoothing.factors(absmax, [*weights.values()], recipe.smooth)
-            )
+            if totals is not None and recipe.smooths_by_rms:
+                factors = smoothing.rms_factors(totals.moments, [*weights.values()], recipe.smooth)
+            else:
+                factors = smoothing.factors(absmax, [*weights.values()], recipe.smooth)
+            factors = sharding.in_turn(factors)
         remark = "only plain dense layers are smoothed" if smooths and factors is None else None
         kinds = {key: (self._format(key), np.dtype(x.dtype)) for key, x in weights.items()}
         roundings = {key: self._input_rounding(key, *kinds[key], absmax, factors) for key in kinds}

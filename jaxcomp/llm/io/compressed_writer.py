@@ -1,6 +1,5 @@
 """Writes a quantized model as a compressed-tensors folder, which transformers and vLLM load."""
 
-import dataclasses
 import functools
 import math
 import re
@@ -12,10 +11,9 @@ import numpy as np
 from jaxcomp.llm.io import compressed_tensors, expert_layouts, packed_layouts, serving
 from jaxcomp.llm.io.dense import DenseWriter
 from jaxcomp.llm.models.architecture import Twin
-from jaxcomp.llm.models.dense import Flat, Leaf, Shapes, times
+from jaxcomp.llm.models.dense import Flat, Leaf, Shapes, rows_times
 from jaxcomp.llm.models.experts import Experts, Fused
 from jaxcomp.llm.models.spec import Spec
-from jaxcomp.numerics import scales
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.ptq.report import LayerReport
@@ -211,13 +209,4 @@ def _check_factors(spec: Spec, twin: Twin, formats: Mapping[str, Format]) -> Non
 
 
 def _rescaled(tensors: Flat, factors: Mapping[str, float]) -> Flat:
-    def one(leaf: Leaf, factor: float) -> Leaf:
-        if not isinstance(leaf, QuantizedArray) or leaf.scales.super_scale is None:
-            return times(leaf, factor)
-        # Layers that are fused with this one share its global scale, so that must stay.
-        scale: Any = np.maximum(
-            leaf.scale.astype(np.float32) * factor, scales.smallest(leaf.scale.dtype)
-        )
-        return dataclasses.replace(leaf, scale=scale.astype(leaf.scale.dtype))
-
-    return {n: one(x, factors[n]) if n in factors else x for n, x in tensors.items()}
+    return {n: rows_times(x, factors[n]) if n in factors else x for n, x in tensors.items()}

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.numerics.formats import Format
+from jaxcomp.numerics.input_rounding import nv_scale
 from jaxcomp.numerics.products import product
 from jaxcomp.numerics.quantized_array import QuantizedArray
 
@@ -73,12 +74,13 @@ class Dense:
         """They go into its rows' scales, which must exist and have more range than float16."""
         return format.scales_rows and dtype != jnp.float16
 
-    def unit(self, factors: jax.Array) -> float:
-        return 1
+    def unit(self, flat: Flat, factors: jax.Array) -> float:
+        """Float8 scales start near the top of their range, so rows may only shrink."""
+        return float(factors.min()) if _has_float8_scales(flat[f"{self.name}.weight"]) else 1
 
     def divided(self, flat: Flat, factors: jax.Array) -> Flat:
         weight, bias = f"{self.name}.weight", f"{self.name}.bias"
-        changed = {weight: times(flat[weight], 1 / factors[:, None])}
+        changed = {weight: rows_times(flat[weight], 1 / factors[:, None])}
         return changed | ({bias: times(flat[bias], 1 / factors)} if self.bias else {})
 
 
@@ -98,3 +100,15 @@ def times(leaf: Leaf, factors: jax.Array | float) -> Any:
         changed = {name: times(scales[name], factors) for name in outer if scales[name] is not None}
         return dataclasses.replace(leaf, **changed)
     return (leaf.astype(np.float32) * factors).astype(leaf.dtype)
+
+
+def rows_times(leaf: Leaf, factors: jax.Array | float) -> Any:
+    """The same, but it leaves NVFP4's tensor scale, which fused layers share."""
+    if not isinstance(leaf, QuantizedArray) or not _has_float8_scales(leaf):
+        return times(leaf, factors)
+    scale = nv_scale(leaf.scale.astype(np.float32) * factors)
+    return dataclasses.replace(leaf, scale=scale.astype(leaf.scale.dtype))
+
+
+def _has_float8_scales(leaf: Leaf) -> bool:
+    return isinstance(leaf, QuantizedArray) and leaf.scale.dtype == jnp.float8_e4m3fn

@@ -76,7 +76,7 @@ class OffsetNorm(RMSNorm):
     def takes_factors(self, format: Format, dtype: np.dtype) -> bool:
         return dtype != jnp.float16
 
-    def unit(self, factors: jax.Array) -> float:
+    def unit(self, flat: Flat, factors: jax.Array) -> float:
         return float(factors.max())
 
     def divided(self, flat: Flat, factors: jax.Array) -> Flat:
@@ -104,8 +104,8 @@ class Sandwich(Norm):
     def takes_factors(self, format: Format, dtype: np.dtype) -> bool:
         return self.first is not None and self.first.takes_factors(format, dtype)
 
-    def unit(self, factors: jax.Array) -> float:
-        return self.first.unit(factors) if self.first else 1
+    def unit(self, flat: Flat, factors: jax.Array) -> float:
+        return self.first.unit(flat, factors) if self.first else 1
 
     def divided(self, flat: Flat, factors: jax.Array) -> Flat:
         assert self.first is not None

@@ -17,7 +17,7 @@ class Source(Protocol):
     def takes_factors(self, format: Format, dtype: np.dtype) -> bool:
         """Whether that is exact in a model of this format and stored dtype."""
 
-    def unit(self, factors: jax.Array) -> float:
+    def unit(self, flat: Flat, factors: jax.Array) -> float:
         """What the factors should first be divided by. The readers make up for it."""
         return 1
 
@@ -38,7 +38,7 @@ class Site(NamedTuple):
         roundings = (leaf.input_rounding for leaf in packed.values())
         if (factors := next((each.smoothing for each in roundings if each), None)) is None:
             return flat
-        unit = self.source.unit(factors)
+        unit = self.source.unit(flat, factors)
         changed = {
             name: _unsmoothed(packed[name], unit) if name in packed else times(leaf, factors / unit)
             for name, leaf in leaves.items()
@@ -51,8 +51,7 @@ def _unsmoothed(weight: QuantizedArray, unit: float) -> Leaf:
     if (rounding := weight.input_rounding) is None:
         return weight
     rounding = dataclasses.replace(rounding, smoothing=None)
-    if unit == 1:
-        return weight.with_input_rounding(rounding)
-    if (step := rounding.scale) is not None:
+    if unit != 1 and (step := rounding.scale) is not None:
         rounding = dataclasses.replace(rounding, scale=(step * unit).astype(step.dtype))
-    return times(weight.with_input_rounding(rounding), 1 / unit)
+    weight = weight.with_input_rounding(None if rounding.grid is None else rounding)
+    return weight if unit == 1 else times(weight, 1 / unit)

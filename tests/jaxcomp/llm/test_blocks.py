@@ -44,7 +44,7 @@ def test_folding_keeps_what_a_block_computes(packed):
             rounding = InputRounding(factors, None, None)
             flat[f"{name}.weight"] = flat[f"{name}.weight"].with_input_rounding(rounding)
     folded = block.fold(flat, *settings)
-    assert folded["mlp.down_proj.weight"].input_rounding.smoothing is None
+    assert folded["mlp.down_proj.weight"].input_rounding is None
     assert folded["self_attn.o_proj.weight"] is flat["self_attn.o_proj.weight"]
     assert_close(*(decoder.run_block(block, nest(each), X) for each in (folded, flat)))
 

@@ -14,7 +14,7 @@ from jaxcomp.graph import paths
 from jaxcomp.llm.io import compressed_tensors, packed_layouts, saving, serving
 from jaxcomp.llm.io.compressed_writer import CompressedTensorsWriter
 from jaxcomp.llm.io.reader import Checkpoint, nest
-from jaxcomp.llm.models import spec
+from jaxcomp.llm.models import decoder, spec
 from jaxcomp.llm.models.parts import CACHE_SCALES, Pass
 from jaxcomp.numerics import quantized_array
 from jaxcomp.numerics.catalog import SCHEMES
@@ -174,6 +174,28 @@ def test_transformers_gives_our_logits_for_mixed_formats(tmp_path):
         edit_settings(again, **changes)
         with pytest.raises(ValueError, match=message):
             Checkpoint(again).block(0)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "q4_0"])
+def test_folding_smoothing_changes_no_output(name):
+    block, scheme, rng = (
+        spec.parse(CONFIGS["llama"]).blocks[0],
+        named(name),
+        np.random.default_rng(0),
+    )
+    flat = {n: rng.normal(size=shape).astype(np.float32) / 4 for n, shape in block.shapes().items()}
+    smoothed = block.smoothable(scheme, np.dtype(np.float32))
+    assert ("mlp.down_proj" in smoothed) == ("fp4" in name)
+    for group in block.readers():
+        factors = np.float32(2.0 ** rng.integers(-2, 5, block.layers()[group[0]].inputs))
+        for key in (f"{layer}.weight" for layer in group if layer in smoothed):
+            weight = rounded(scheme, flat[key] * factors)
+            step = weight.input_rounding and weight.input_rounding.scale
+            flat[key] = weight.with_input_rounding(scheme.rounding(factors, step))
+    folded = block.fold(flat, scheme, np.dtype(np.float32))
+    assert (folded["mlp.up_proj.weight"].input_rounding is None) == (name == "q4_0")
+    x = rng.normal(size=(1, 8, 32)).astype(np.float32)
+    assert_close(*(decoder.run_block(block, nest(each), x) for each in (folded, flat)))
 
 
 def test_fp4_experts_and_a_twin(tmp_path):

@@ -88,6 +88,18 @@ def test_inputs_are_rounded_as_the_specifications_say(mixed):
         assert np.mean(abs(actual[name] - wanted) > 1e-3 * np.std(wanted)) < 0.01, name
 
 
+def test_fp4_is_smoothed_by_root_mean_squares():
+    signs = np.sign(np.asarray(normal(7, 72, 32)))
+    x, weight = (
+        signs[8:] * np.float32([1, 4, 1, 64] * 8),
+        signs[:8].T * np.float32([[1], [64]] * 16),
+    )
+    x[1:, 2::4], x[0, 2::4] = 0, 32  # Their peak is 32, and their root mean square 4.
+    _, packed = jaxcomp.quantize(dense, {"w": weight}, [(x,)], scheme="mxfp4", method="rtn")
+    factors = packed["w"].input_rounding.smoothing
+    assert (factors[:4] / factors[0]).tolist() == [1, 0.25, 2, 1]
+
+
 def test_a_checkpoint_keeps_every_format(mixed, tmp_path):
     apply, params, _ = mixed
     jaxcomp.save(tmp_path / "out", apply, params)
