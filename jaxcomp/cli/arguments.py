@@ -6,6 +6,7 @@ import typing
 from collections.abc import Callable, Iterable
 
 import jaxcomp
+from jaxcomp import spelling
 from jaxcomp.llm import options
 from jaxcomp.numerics import schemes
 from jaxcomp.ptq.options import Description, Option, listed
@@ -96,6 +97,8 @@ def _add(command: argparse.ArgumentParser, option: Option) -> None:
 
 
 def _converter(kinds: set[object], about: Description) -> Callable[[str], object]:
+    if about.choices == tuple(schemes.TABLE):
+        return _scheme
     if about.choices:
         return functools.partial(schemes.spelled, known=about.choices)
     if str in kinds:
@@ -111,6 +114,13 @@ def _converter(kinds: set[object], about: Description) -> Callable[[str], object
 
     number.__name__ = kind.__name__  # argparse says "invalid int value".
     return number
+
+
+def _scheme(text: str) -> str:
+    if (name := schemes.spelled(text)) not in schemes.TABLE:
+        with spelling.as_flags():
+            raise argparse.ArgumentTypeError(schemes.unknown(text))
+    return name
 
 
 def _count_or_name(text: str) -> int | str:

@@ -1,6 +1,7 @@
 """Decides the kind of output and the format of each layer, or the menu that a size chooses from."""
 
 import functools
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from jaxcomp.numerics import schemes
 from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq import rules
 from jaxcomp.ptq.recipe import Recipe
-from jaxcomp.ptq.rules import Rule
+from jaxcomp.ptq.rules import Choice, Rule
 from jaxcomp.spelling import option
 
 # Unless a rule says otherwise, the tables have at least these bits. The head makes the logits.
@@ -64,11 +65,14 @@ def assign(spec: Spec, recipe: Recipe, options: JobOptions, servable: bool) -> A
         recipe = serving.with_group_size(recipe, spec, plain, servable)
 
     formats, offered = dict[str, Format](), {name for group in menus for name in group}
+    common = {name: math.gcd(*map(widths.__getitem__, group)) for group in fused for name in group}
     for name in chosen:
         if name in notes or name in offered:
             continue
         default = _of_table(spec, kind, name, recipe.format) if name in tables else recipe.format
-        choice = rules.choose(name, widths[name], ruled.get(name), default)
+        choice = rules.choose(name, widths[name], rule := ruled.get(name), default)
+        if (width := common.get(name, widths[name])) != widths[name]:
+            choice = _alike(choice, rules.nearest(rule.format if rule else default, width))
         formats |= {} if choice.format is None else {name: choice.format}
         notes |= {} if choice.note is None else {name: choice.note}
     if not formats and not menus:
@@ -90,6 +94,14 @@ def check(recipe: Recipe, options: JobOptions) -> None:
                 f"{format_.name} needs {option('format', schemes.output_of(format_.name))}. The "
                 f"schemes of {options.output} are {', '.join(own)}."
             )
+
+
+def _alike(own: Choice, shared: Choice) -> Choice:
+    """Gives a layer the format that also fits those which are fused with it."""
+    if shared.note is None or shared.format == own.format:
+        return own._replace(format=shared.format)
+    outcome = "float" if shared.format is None else rules.label(shared.format)
+    return Choice(shared.format, f"a layer that is fused with it does not fit, so it is {outcome}")
 
 
 def _of_table(spec: Spec, kind: type[Writer], name: str, scheme: Format) -> Format:

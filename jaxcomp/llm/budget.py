@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxcomp.llm.assignment import Menus
 from jaxcomp.llm.io.writer import Writer
 from jaxcomp.llm.models.spec import Spec
+from jaxcomp.llm.progress import LOG
 from jaxcomp.numerics import allocation
 from jaxcomp.numerics.formats import Format
 from jaxcomp.spelling import option
@@ -18,6 +20,16 @@ from jaxcomp.spelling import option
 FILLED = 0.98
 # For each layer, the KL divergence that each format is expected to add.
 Effects = Mapping[str, Mapping[Format, float]]
+
+
+class _Scale(NamedTuple):
+    """A target and the least that can be reached, in bytes, and how the user's option counts."""
+
+    option: str
+    target: float
+    least: float
+    unit: float
+    suffix: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +41,7 @@ class Budget:
       bits: or else the most bits of a quantized weight, with its scales, on average.
       settled: the formats that are not to be chosen.
       overhead: the bytes of the files that belong to no tensor of the text model.
+      is_guess: whether the weights may yet change those two. No target is refused until then.
     """
 
     size: int | None
@@ -39,6 +52,7 @@ class Budget:
     menus: Menus
     dtype: np.dtype
     overhead: int
+    is_guess: bool
 
     @functools.cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -69,7 +83,10 @@ class Budget:
         smallest = self._formats(sizes.argmin(1).tolist())
         sizes -= sizes.min(1, keepdims=True)
         room = self._room(smallest, sizes.max(1).sum())
-        return self._formats(allocation.least_error(sizes, errors, room))
+        picks = allocation.least_error(sizes, errors, room)
+        if effects is not None:
+            self._warn_of_spare(smallest, room - sizes[range(len(picks)), picks].sum())
+        return self._formats(picks)
 
     def _table(self, cost: Callable[[str, Format], float]) -> np.ndarray:
         """[groups, choices], in which a short menu starts over."""
@@ -80,20 +97,36 @@ class Budget:
         ]
         return np.array(rows, float).reshape(-1, width)
 
-    def _room(self, smallest: Mapping[str, Format], span: float) -> float:
-        """The bytes that the target leaves beyond the smallest formats. They can take `span`."""
+    def _scale(self, smallest: Mapping[str, Format]) -> _Scale:
         if self.size is not None:
             least = self.kind.nbytes(self.spec, smallest, self.dtype) + self.overhead
-            asked, target, unit, suffix = option("size"), float(self.size), 1e6, " MB"
-        else:
-            assert self.bits is not None
-            least = sum(self._bytes(name, format_) for name, format_ in smallest.items())
-            unit = sum(math.prod(self._shapes[name]) for name in smallest) / 8
-            asked, target, suffix = option("bits"), self.bits * unit, ""
-        if not least <= target <= (least + span) / FILLED:
-            low, high = math.ceil(1e3 * least / unit), math.floor(1e3 * (least + span) / unit)
-            raise ValueError(
-                f"{asked} is {target / unit:g}{suffix}, but with these options the model takes "
-                f"from {low / 1e3:.3f}{suffix} to {high / 1e3:.3f}{suffix}."
+            return _Scale(option("size"), self.size, least, 1e6, " MB")
+        assert self.bits is not None
+        least = sum(self._bytes(name, format_) for name, format_ in smallest.items())
+        unit = sum(math.prod(self._shapes[name]) for name in smallest) / 8
+        return _Scale(option("bits"), self.bits * unit, least, unit, "")
+
+    def _room(self, smallest: Mapping[str, Format], span: float) -> float:
+        """The bytes that the target leaves beyond the smallest formats. They can take `span`."""
+        asked, target, least, unit, suffix = self._scale(smallest)
+        if least <= target <= (least + span) / FILLED:
+            return target - least
+        low, high = math.ceil(1e3 * least / unit), math.floor(1e3 * (least + span) / unit)
+        message = (
+            f"{asked} is {target / unit:g}{suffix}, but with these options the model takes "
+            f"from {low / 1e3:.3f}{suffix} to {high / 1e3:.3f}{suffix}."
+        )
+        if not self.is_guess:
+            raise ValueError(message)
+        LOG.info("%s That is by config.json, which omits a tower's size or the dtype.", message)
+        return max(target - least, 0)
+
+    def _warn_of_spare(self, smallest: Mapping[str, Format], spare: float) -> None:
+        asked, target, *_ = self._scale(smallest)
+        if spare > (1 - FILLED) * target:
+            LOG.warning(
+                "The result takes only %d%% of %s. A layer's next scheme does not fit in the rest, "
+                "and making room for it would raise the KL.",
+                100 * (1 - spare / target),
+                asked,
             )
-        return target - least

@@ -25,12 +25,12 @@ FILES = "plain text, or of records in JSON, JSON Lines, CSV, TSV or Parquet"
 _COLUMN = "the field of a record that holds its text, chat or tokens"
 _LAST_SEED = 2**31 - 1
 _DEFAULT_SCHEMES = {"compressed-tensors": "w4a16", "gguf": "q4_k"}
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?)B|B)", re.IGNORECASE)
+_SIZE = re.compile(r"(\d*\.?\d+) ?(?:([KMGT])(i?)B|B)", re.IGNORECASE)
 
 
-def parse_size(size: int | str, what: str = "A memory limit") -> int:
+def parse_size(size: float | str, what: str = "A memory limit") -> int:
     """Returns the bytes of a size such as "8GiB" or "1.5 GB"."""
-    count = size
+    count = int(size) if isinstance(size, float) and size.is_integer() and size > 1e3 else size
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
         power = " KMGT".index((match[2] or " ").upper())
         count = int(decimal.Decimal(match[1]) * (1024 if match[3] else 1000) ** power)

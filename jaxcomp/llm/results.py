@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from jaxcomp.llm import display
 from jaxcomp.llm.io.checksums import REPORT
+from jaxcomp.llm.io.hub import GGUF
 from jaxcomp.ptq.report import LayerReport
 
 _MOST_NOTES = 5
@@ -123,10 +124,11 @@ class Report:
     def _summary(self) -> Iterator[str]:
         settings = self._content["settings"]
         schemes = collections.Counter(layer.scheme or settings["scheme"] for layer in self.layers)
-        is_mixed = len(schemes) > 1 or "scheme" not in settings
+        is_mixed, first = len(schemes) > 1, next(iter(schemes), "").partition(":")[0]
+        written = self.out / GGUF if GGUF in self._content.get("sha256", ()) else self.out
         yield (
-            f"Wrote {self.out}: {len(self.layers)} layers "
-            f"in {'mixed schemes' if is_mixed else settings['scheme']} by "
+            f"Wrote {written}: {len(self.layers)} layers "
+            f"in {'mixed schemes' if is_mixed else first} by "
             f"{settings['method']}, {display.megabytes(self.bytes)} from "
             f"{display.megabytes(self.original_bytes)}."
         )

@@ -115,7 +115,11 @@ class Job:
         overhead = kind.overhead(checkpoint) if kind.IS_ONE_FILE or options.has_target else 0
         if options.has_target:
             assert not isinstance(options.size, str)
-            budget = Budget(options.size, options.bits, spec, kind, formats, menus, dtype, overhead)
+            has_tower = text_config(raw) != raw and not kind.IS_ONE_FILE
+            is_guess = options.size is not None and (has_tower or stated is None)
+            budget = Budget(
+                options.size, options.bits, spec, kind, formats, menus, dtype, overhead, is_guess
+            )
             formats = budget.choose()
         kind.check(spec, formats)
 
@@ -165,7 +169,9 @@ class Job:
             )
         if spec.tied and spec.head in checkpoint.tensors:  # It differs, and stays float.
             overhead += self.kind.layer_bytes(None, checkpoint.tensors[spec.head].shape, job.dtype)
-        budget = dataclasses.replace(self.budget, dtype=job.dtype, overhead=overhead)
+        budget = dataclasses.replace(
+            self.budget, dtype=job.dtype, overhead=overhead, is_guess=False
+        )
         return dataclasses.replace(job, budget=budget, overhead=overhead, formats=budget.choose())
 
     def with_formats(self, formats: Mapping[str, Format]) -> "Job":

@@ -64,6 +64,10 @@ class Format:
         """Whether a row can be multiplied by a power of two, by changing only its own scales."""
         return self.scales != "tensor"
 
+    def is_narrow(self, dtype: Any) -> bool:
+        """Whether a weight of this dtype has float16 scales, which rescaling would round again."""
+        return bool(dtype == jnp.float16)
+
     @property
     def input_grid(self) -> Grid | None:
         """The codes of the inputs, if they are rounded."""

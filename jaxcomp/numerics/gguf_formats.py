@@ -37,9 +37,8 @@ class GgufFormat(Format):
     def block(self) -> int:
         return SUPER_BLOCK if self.scale_bits else super().block
 
-    @property
-    def scales_rows(self) -> bool:
-        return False
+    def is_narrow(self, dtype: Any) -> bool:
+        return True
 
     def nbytes(self, shape: tuple[int, int], dtype: Any) -> int:
         outputs, inputs = shape

@@ -1,6 +1,9 @@
 """The named schemes, as plain data. It needs no JAX, so the command can list them at once."""
 
+import re
 from typing import Literal, NamedTuple
+
+from jaxcomp.spelling import option
 
 
 class Scheme(NamedTuple):
@@ -67,6 +70,21 @@ def spelled(name: object, known: tuple[str, ...] = (*TABLE,)) -> str:
     """Returns the known name that other tools write as, say, FP8_DYNAMIC, or else this one."""
     plain = str(name).strip().lower().replace("_", "-")
     return next((each for each in known if each.replace("_", "-") == plain), str(name))
+
+
+def unknown(name: object) -> str:
+    """Says what to ask for in place of a name that is no scheme."""
+    plain, advice = str(name).strip().lower(), f"Choose from {', '.join(TABLE)}."
+    if mixture := re.fullmatch(r"(q[2-6]_k)_x?[sml]", plain):
+        advice = (
+            f"That is a mixture of llama-quantize's. Choose {mixture[1]} for all layers, or let "
+            f"{option('size')} mix them, with {option('format', 'gguf')}."
+        )
+    elif re.fullmatch(r"(b?f|fp|b?float)(16|32)|float|none", plain):
+        advice = f"To leave a language model's layers float, name them in {option('ignore')}."
+    elif spelled(plain.partition(":")[0]) in TABLE:
+        advice = f"Pass the group size as {option('group_size')}."
+    return f"Unknown scheme {name!r}. {advice}"
 
 
 def output_of(name: str) -> str:

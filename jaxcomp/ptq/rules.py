@@ -1,6 +1,7 @@
 """Gives each layer its format: by the first rule that names it, or else by the recipe's scheme."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ def parse(text: object) -> Format:
 
 def named(name: object) -> Format:
     if (known := schemes.spelled(name)) not in SCHEMES:
-        raise ValueError(f"Unknown scheme {name!r}. Choose from {', '.join(SCHEMES)}.")
+        raise ValueError(schemes.unknown(name))
     return SCHEMES[known]
 
 
@@ -77,6 +78,8 @@ def read(given: GivenRules) -> tuple[Rule, ...]:
     found = []
     for each in listed.items() if isinstance(listed, Mapping) else listed:
         pair = each.rsplit("=", 1) if isinstance(each, str) else each
+        if isinstance(each, str) and re.search(r"=[\w:-]+[, ;]+\S+=", each):
+            raise ValueError(f"{each!r} holds several rules. Give each of {option('rules')} apart.")
         if not isinstance(pair, list | tuple) or len(pair) != 2 or not str(pair[0]).strip():
             raise ValueError(
                 f"Each of {option('rules')} is PATTERN=SCHEME, such as down_proj=w8a16, "

@@ -50,7 +50,7 @@ class Source:
                 "the Hugging Face model that it was made from."
             )
         if self.folder.is_file():
-            raise NotADirectoryError(f"{model} is a file. Name the model's folder.")
+            raise NotADirectoryError(f"{model} is a file. Name the model's folder, or a .gguf.")
         if self.folder.is_dir() and revision is not None:
             raise ValueError(
                 f"{model} is a local folder, and only a model on the Hub has revisions. Leave out "
@@ -63,8 +63,9 @@ class Source:
                 self.folder = self._cached(error)
             self.commit = self.folder.name  # The cache names a snapshot by its commit.
         if not (self.folder / "config.json").is_file() and not self.is_adapter:
+            hints = (f" For its GGUF, name {x}." for x in sorted(self.folder.glob("*.gguf")))
             raise FileNotFoundError(
-                f"{model} has no config.json, so it is not a Hugging Face model."
+                f"{model} has no config.json, so it is not a Hugging Face model.{next(hints, '')}"
             )
 
     @property

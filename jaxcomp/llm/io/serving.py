@@ -40,6 +40,7 @@ def warn(spec: Spec, formats: Mapping[str, Format]) -> None:
         )
     if spec.has_cache_scales and spec.family.startswith("gemma4"):
         LOG.warning("transformers does not load a Gemma 4 with scales for its key-value cache.")
+    _tell_of_groups(spec, formats)
     for message in (
         *_of_experts(spec, experts),
         *_of_tables(spec, formats),
@@ -95,30 +96,49 @@ def _of_blocks(spec: Spec, formats: Mapping[str, Format]) -> Iterator[str]:
                 return
 
 
-def with_group_size(
-    recipe: Recipe, spec: Spec, inputs: Mapping[str, int], splittable: bool = True
-) -> Recipe:
-    """Checks the group size, or chooses the largest that splits over as many devices as any."""
-    if not recipe.takes_group_size:
-        return recipe
-    counts = [
+def _most_devices(spec: Spec, blocks: Mapping[str, tuple[int, int]]) -> int:
+    """The widest tensor parallelism that cuts no group, given layers' inputs and group sizes."""
+    split = {
+        blocks.get(spec.prefix(number) + name, (0, 1))
+        for number, block in enumerate(spec.blocks)
+        for name in block.row_parallel()
+    }
+    return max(
         count
         for count in _DEVICES
         if all(
             block.splits(count) and (count == 1 or block.mlp.width // count >= _LEAST_SHARE)
             for block in spec.blocks
         )
-    ]
-    # Tensor parallelism splits these layers by their inputs, and so by their groups.
-    split = {
-        spec.prefix(number) + name
-        for number, block in enumerate(spec.blocks)
-        for name in block.row_parallel()
-    }
-    widths = {n for name, n in inputs.items() if name in split}
+        and all(inputs % (count * size) == 0 for inputs, size in split)
+    )
+
+
+def _tell_of_groups(spec: Spec, formats: Mapping[str, Format]) -> None:
+    layers = spec.layers()
+    grouped = {name: x for name, x in formats.items() if name in layers and x.group_size}
+    most = _most_devices(
+        spec, {name: (layers[name].inputs, x.block) for name, x in grouped.items()}
+    )
+    if any(not x.grid.floating and x.block not in GROUP_SIZES for x in grouped.values()):
+        LOG.warning("vLLM's Marlin kernel takes groups of 32, 64 or 128, or a channel.")
+    elif most < (free := _most_devices(spec, {})):
+        LOG.info(
+            "vLLM's tensor-parallel size can be at most %s. A scale per channel would allow %s.",
+            most,
+            free,
+        )
+
+
+def with_group_size(
+    recipe: Recipe, spec: Spec, inputs: Mapping[str, int], splittable: bool = True
+) -> Recipe:
+    """Checks the group size, or chooses the largest that splits over as many devices as any."""
+    if not recipe.takes_group_size:
+        return recipe
 
     def devices(size: int) -> int:
-        return max(count for count in counts if all(n % (count * size) == 0 for n in widths))
+        return _most_devices(spec, {name: (n, size) for name, n in inputs.items()})
 
     if recipe.group_size is None:
         fitting = [size for size in GROUP_SIZES if all(n % size == 0 for n in inputs.values())]
@@ -133,15 +153,4 @@ def with_group_size(
         why = f" when vLLM splits it over {devices(size)} GPUs" * (size != fitting[0])
         LOG.info("Using groups of %s, the largest size that divides every layer%s.", size, why)
         recipe = dataclasses.replace(recipe, group_size=size)
-    recipe = recipe.for_layers(inputs)
-    assert isinstance(recipe.group_size, int)
-    if recipe.group_size not in GROUP_SIZES:
-        LOG.warning("vLLM's Marlin kernel takes groups of 32, 64 or 128, or a channel.")
-    elif (most := devices(recipe.group_size)) < counts[-1]:
-        LOG.info(
-            "vLLM's tensor-parallel size can be at most %s. %s would allow %s.",
-            most,
-            option("group_size", "channel"),
-            counts[-1],
-        )
-    return recipe
+    return recipe.for_layers(inputs)

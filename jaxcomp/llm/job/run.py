@@ -18,6 +18,7 @@ from jaxcomp.llm.data import calibration, texts
 from jaxcomp.llm.data.calibration import Calibration
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io import companions, derived, destination, files
+from jaxcomp.llm.io.hub import GGUF
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.io.writer import Writer
@@ -39,6 +40,11 @@ def quantize(
 ) -> dict[str, Any] | None:
     """Writes a quantized checkpoint. Host 0 returns the report that lies beside it."""
     started, folder = time.monotonic(), Path(os.path.realpath(files.local(out)))
+    if folder.suffix.lower() == ".gguf":
+        raise ValueError(
+            f"{option('out')} is a folder. For a GGUF, pass {option('format', 'gguf')} and "
+            f"{option('out', folder.stem)}, which writes {folder.stem}/{GGUF}."
+        )
     is_first = jax.process_index() == 0
     sharers = distributed.connect()  # It has a time limit, so it comes before any long work.
     with contextlib.ExitStack() as stack:

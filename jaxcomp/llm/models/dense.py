@@ -72,7 +72,7 @@ class Dense:
 
     def takes_factors(self, format: Format, dtype: np.dtype) -> bool:
         """They go into its rows' scales, which must exist and have more range than float16."""
-        return format.scales_rows and dtype != jnp.float16
+        return format.scales_rows and not format.is_narrow(dtype)
 
     def unit(self, flat: Flat, factors: jax.Array) -> float:
         """Float8 scales start near the top of their range, so rows may only shrink."""

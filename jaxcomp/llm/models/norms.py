@@ -74,7 +74,7 @@ class OffsetNorm(RMSNorm):
         return 1 + weight.astype(jnp.float32)
 
     def takes_factors(self, format: Format, dtype: np.dtype) -> bool:
-        return dtype != jnp.float16
+        return not format.is_narrow(dtype)
 
     def unit(self, flat: Flat, factors: jax.Array) -> float:
         return float(factors.max())

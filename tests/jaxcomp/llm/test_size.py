@@ -64,7 +64,7 @@ def test_the_file_fills_its_size_with_what_counts(model, sized):
     bits = {layer.name: rules.parse(layer.scheme).grid.bits for layer in sized.layers}
     assert {bits[f"model.layers.0.mlp.{name}_proj"] for name in ("gate", "up", "down")} == {4}
     assert bits["model.embed_tokens"] == 8 and "lm_head" in bits
-    assert "mixed schemes" in str(sized)
+    assert re.search(r"model\.gguf: 16 layers in mixed schemes", str(sized))
     assert_scored_as_read(sized, model)
 
 
@@ -151,6 +151,47 @@ def test_a_size_out_of_reach_is_refused_with_the_range(model):
         job(model, format="gguf", size="1GB")
 
 
+def test_a_size_is_judged_by_the_weights_if_the_config_cannot_tell(tmp_path):
+    tensors = {name: x.astype(jnp.bfloat16) for name, x in tiny_llm.weights().items()}
+    tiny_llm.write(model := tmp_path / "model", tensors, dtype=None, torch_dtype=None)
+    with pytest.raises(ValueError, match=r"is 0\.001 MB") as error:
+        job(model, size=1000).for_weights(Checkpoint(model))
+    least = re.findall(r"from (\S+) MB", str(error.value))[0]
+    assert job(model, size=f"{least}MB").for_weights(Checkpoint(model)).dtype == jnp.bfloat16
+
+
+def test_room_that_is_better_left_unused_is_told(model, caplog):
+    work = job(model, bits=3, rules={"self_attn": "w2a16:64", "layers.0.*": "w2a16:64"})
+    effects = {
+        name: {x: float(x.grid.bits > 2) for x in menu}
+        for group, menu in work.budget.menus.items()
+        for name in group
+    }
+    assert {x.grid.bits for x in work.budget.choose(effects).values()} == {2}
+    assert re.search(r"takes only \d\d% of `bits`", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("options", "label"),
+    [({"rules": "experts=w8a16"}, "w8a16:64"), ({"scheme": "fp8-block"}, "fp8-dynamic")],
+)
+def test_experts_of_two_widths_get_one_format(tmp_path, options, label):
+    config = tiny_llm.CONFIG | {"model_type": "mixtral", "num_local_experts": 4}
+    config |= {"num_experts_per_tok": 2, "hidden_size": 128, "intermediate_size": 192}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert {x for name, x in labels(tmp_path, **options).items() if "experts" in name} == {label}
+
+
+def test_a_rules_groups_are_checked_for_vllm(model, caplog):
+    job(model, rules="down_proj=w8a16:16")
+    assert "Marlin" in caplog.text
+
+
+def test_out_is_no_gguf_file(model, tmp_path):
+    with pytest.raises(ValueError, match=r"which writes small/model\.gguf"):
+        jaxcomp.llm.quantize(model, tmp_path / "small.gguf", size=SIZE)
+
+
 def test_the_tables_of_a_gguf(model):
     assert labels(model, scheme="Q4_0")["lm_head"] == "q8_0"
     assert labels(model, scheme="q4_0", rules="lm_head=q5_1")["lm_head"] == "q5_1"
@@ -168,6 +209,10 @@ def test_the_tables_of_a_gguf(model):
         ({"bits": 4, "scheme": "w4a16"}, "does not go with `scheme`"),
         ({"size": "big"}, "`size` is a size such as"),
         ({"bits": 1.5}, r"`bits` is 1\.5, but .* from 2\.\d+ to 8\.\d+"),
+        ({"scheme": "Q4_K_M"}, "mixture of llama-quantize's. Choose q4_k"),
+        ({"scheme": "w4a16:32"}, "Pass the group size as `group_size`"),
+        ({"rules": "mlp=bf16"}, "name them in `ignore`"),
+        ({"rules": "mlp=w8a16,o_proj=w8a16"}, "holds several rules"),
         ({"format": "onnx"}, "Unknown format"),
         ({"format": "gguf", "scheme": "nvfp4"}, "nvfp4 needs format='compressed-tensors'"),
         ({"rules": "mlp=q4_0"}, "q4_0 needs format='gguf'"),

@@ -65,8 +65,14 @@ class GgufCheckpoint(Checkpoint):
         folder = Path(tempfile.mkdtemp(prefix="jaxcomp-gguf-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         (folder / "config.json").write_text(fields[CONFIG_KEY], "utf-8")
-        vocabulary.restore(fields, folder)
-        super().__init__(folder)
+        try:
+            vocabulary.restore(fields, folder)
+            super().__init__(folder)
+        except KeyError as error:
+            raise ValueError(f"The metadata of {name} lacks {error}.") from error
+        except ValueError as error:
+            cause = str(error).replace(str(folder / "config.json"), CONFIG_KEY)
+            raise ValueError(f"{name}: {cause}") from error
         self.source.name = name
 
     @property

@@ -61,7 +61,7 @@ def restore(fields: Mapping[str, Any], folder: Path) -> None:
     else:
         tokenizer["model"]["merges"] = _merges(tokens, *content["merges"])
     settings = content["settings"] | {"tokenizer_class": GENERIC_TOKENIZER}
-    if names := content["templates"]:
+    if names := [name for name in content["templates"] if template_key(name) in fields]:
         settings["chat_template"] = [
             {"name": x, "template": fields[template_key(x)]} for x in names
         ]
