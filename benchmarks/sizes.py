@@ -44,7 +44,7 @@ def points(args: argparse.Namespace) -> Iterator[tuple[str, Path]]:
     yield UNIFORM, (uniform := made("w4a16", ours))
     yield SIZED, made("size-w4a16", ours, "--size", f"{size(uniform)}B")
     recipe = "--scheme", "w4a16", "--group-size", 64, "--observer", "imatrix_mse"
-    yield LLM_COMPRESSOR, made("peer-w4a16", peer, *recipe, "--dtype", "float32")
+    yield LLM_COMPRESSOR, made("peer-w4a16", peer, *recipe, "--dtype", "auto")
     source = gguf_files.float_file(args.model, args.out)
     yield from ((LLAMA_QUANTIZE, file) for _, file in gguf_files.files(args, source, arms=()))
     for each in args.sizes:

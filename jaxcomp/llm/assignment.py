@@ -140,9 +140,11 @@ def _nearest(scheme: str, inputs: int) -> Format | None:
 def _menus(spec: Spec, kind: type[Writer], free: list[str], widths: Mapping[str, int]) -> Menus:
     group_of = {name: group for group in kind.fused(spec) for name in group}
     menus, known = Menus(), set(free)
+    own = {name: kind.DENSE_MENU for name, layer in spec.layers().items() if not layer.experts}
+    own[spec.names.embedding] = kind.EMBEDDING_MENU
     for name in free:
         group = tuple(each for each in group_of.get(name, (name,)) if each in known)
-        menu = kind.EMBEDDING_MENU if name == spec.names.embedding else kind.MENU
+        menu = own.get(name, kind.MENU)
         found = (_nearest(each, widths[name]) for each in menu)
         fitting = (x for x in found if x and not any(widths[n] % x.block for n in group))
         if formats := tuple(dict.fromkeys(fitting)):

@@ -29,9 +29,6 @@ class CompressedTensorsWriter(DenseWriter):
     """The `Writer` that stores each quantized layer as codes and scales, in its own format.
 
     No engine ties a head to a packed embedding, so such a table is stored twice, and untied.
-
-    Attributes:
-      EMBEDDING_MENU: the part of `MENU` in which vLLM can look tokens up.
     """
 
     # On CUDA, vLLM runs 4 and 8 bits with Marlin or Machete, and the other widths with Humming.
@@ -48,6 +45,13 @@ class CompressedTensorsWriter(DenseWriter):
         "w6a16:128",
         "w6a16:64",
         "w8a16:channel",
+    )
+    DENSE_MENU: ClassVar[tuple[str, ...]] = (
+        *MENU,
+        "w4a16-asym:channel",
+        "w4a16-asym:128",
+        "w4a16-asym:64",
+        "w4a16-asym:32",
     )
     EMBEDDING_MENU: ClassVar[tuple[str, ...]] = (
         "w2a16:64",

@@ -37,6 +37,7 @@ class DenseWriter:
     """The `Writer` that stores each weight as it is. Subclasses change how a block is encoded."""
 
     MENU: ClassVar[tuple[str, ...]] = ()
+    DENSE_MENU: ClassVar[tuple[str, ...]] = ()
     EMBEDDING_MENU: ClassVar[tuple[str, ...]] = ()
     IS_ONE_FILE: ClassVar[bool] = False
 

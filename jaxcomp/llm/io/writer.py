@@ -38,11 +38,13 @@ class Writer(Protocol):
 
     Attributes:
       MENU: the schemes that a target size chooses from. Its engine runs them all.
-      EMBEDDING_MENU: those of them that its engine looks tokens up in.
+      DENSE_MENU: those, and any that it runs only in blocks' layers that are not experts.
+      EMBEDDING_MENU: those of `MENU` that its engine looks tokens up in.
       IS_ONE_FILE: whether `finish` copies the shards into one file, whose size is then reported.
     """
 
     MENU: ClassVar[tuple[str, ...]]
+    DENSE_MENU: ClassVar[tuple[str, ...]]
     EMBEDDING_MENU: ClassVar[tuple[str, ...]]
     IS_ONE_FILE: ClassVar[bool]
 

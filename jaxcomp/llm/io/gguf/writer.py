@@ -42,6 +42,7 @@ class GgufWriter:
     """
 
     MENU: ClassVar[tuple[str, ...]] = "q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"
+    DENSE_MENU: ClassVar[tuple[str, ...]] = MENU
     EMBEDDING_MENU: ClassVar[tuple[str, ...]] = MENU
     IS_ONE_FILE: ClassVar[bool] = True
 
