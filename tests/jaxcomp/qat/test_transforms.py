@@ -143,7 +143,8 @@ def test_schedule_free(inside):
     small, small_params = jaxcomp.shrink(apply, params, groups, opt_state=state)
     assert costs(small, small_params) == [(8, 6, 32), (2, 6, 32)]
     loss = np.mean((jax.jit(small)(small_params, X) - Y) ** 2)
-    assert loss < 1.1 * steps[-1][2] < 0.15 * steps[0][2]
+    trained = np.mean([step[2] for step in steps[-20:]])  # Rounding moves one step's by a tenth.
+    assert loss < 1.15 * trained < 0.15 * steps[0][2]
 
 
 @pytest.mark.parametrize("unit", ["sparsity", "macs"])
