@@ -12,7 +12,7 @@ from jaxcomp.spelling import option
 
 # Those that its Marlin kernel takes, beside a scale per channel.
 GROUP_SIZES = 128, 64, 32
-_DEVICES = 1, 2, 4, 8
+_DEVICES = 2, 4, 8
 # Groups are not made smaller for a split that leaves each device less of the MLP than this.
 _LEAST_SHARE = 2048
 # It looks tokens up only among codes that do not straddle words.
@@ -103,15 +103,13 @@ def _most_devices(spec: Spec, blocks: Mapping[str, tuple[int, int]]) -> int:
         for number, block in enumerate(spec.blocks)
         for name in block.row_parallel()
     }
-    return max(
+    counts = [
         count
         for count in _DEVICES
-        if all(
-            block.splits(count) and (count == 1 or block.mlp.width // count >= _LEAST_SHARE)
-            for block in spec.blocks
-        )
+        if all(x.splits(count) and x.mlp.width // count >= _LEAST_SHARE for x in spec.blocks)
         and all(inputs % (count * size) == 0 for inputs, size in split)
-    )
+    ]
+    return max(counts, default=1)
 
 
 def _tell_of_groups(spec: Spec, formats: Mapping[str, Format]) -> None:
