@@ -35,6 +35,7 @@ class Recipe:
 
     Attributes:
       prior: what is added to the damping, for each input of a layer per token that it saw.
+      unit_tokens: whether a dense layer's statistics take each token at a root mean square of 1.
     """
 
     scheme: str
@@ -48,6 +49,7 @@ class Recipe:
     implementation: Implementation | None
     rules: tuple[Rule, ...] = ()
     prior: float = 0
+    unit_tokens: bool = False
 
     @classmethod
     def of(cls, options: RecipeOptions, implementation: Implementation | None = None) -> "Recipe":
@@ -112,6 +114,13 @@ class Recipe:
     def takes_group_size(self) -> bool:
         """Whether it has groups whose size the scheme does not fix."""
         return rules.is_open(rules.named(self.scheme)) and self.group_size != "channel"
+
+    def for_decoders(self) -> "Recipe":
+        """Norms make a token's relative error count, so large tokens should not lead the sums.
+
+        That lowers the KL of GGUF's types, and not that of FP4.
+        """
+        return dataclasses.replace(self, unit_tokens=schemes.TABLE[self.scheme].kind == "gguf")
 
     def for_layers(self, inputs: Mapping[str, int]) -> "Recipe":
         """Chooses or checks one group size for all, given each layer's number of inputs."""
