@@ -69,6 +69,16 @@ class Budget:
         once = self.kind.layer_bytes(format_, self._shapes[name], self.dtype)
         return self.kind.copies(self.spec, name) * once
 
+    @functools.cached_property
+    def _products(self) -> dict[str, int]:
+        """The weights that a token is multiplied by, in each layer."""
+        spec = self.spec
+        found = {name: x.active * x.outputs * x.inputs for name, x in spec.layers().items()}
+        return found | {spec.head_table: spec.vocabulary * spec.hidden}
+
+    def _time(self, name: str, format_: Format) -> float:
+        return self._products.get(name, 0) * self.kind.TIMES.get(format_.name, 1)
+
     def choose(self, effects: Effects | None = None) -> dict[str, Format]:
         """Returns each layer's format. Without `effects`, all weights are taken to count alike."""
 
@@ -83,7 +93,7 @@ class Budget:
         smallest = self._formats(sizes.argmin(1).tolist())
         sizes -= sizes.min(1, keepdims=True)
         room = self._room(smallest, sizes.max(1).sum())
-        picks = allocation.least_error(sizes, errors, room)
+        picks = allocation.least_error(sizes, errors, self._table(self._time), room)
         if effects is not None:
             self._warn_of_spare(smallest, room - sizes[range(len(picks)), picks].sum())
         return self._formats(picks)

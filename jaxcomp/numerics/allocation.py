@@ -3,6 +3,7 @@
 import numpy as np
 
 _UNITS = 10_000  # The budget is divided into this many parts, or more.
+_ROUNDS = 3  # Each prices time by the choice of the one before.
 
 
 def cheapest(sizes: np.ndarray, errors: np.ndarray, budget: float) -> list[int] | None:
@@ -39,19 +40,31 @@ def cheapest(sizes: np.ndarray, errors: np.ndarray, budget: float) -> list[int] 
     return chosen[::-1]
 
 
-def least_error(sizes: np.ndarray, errors: np.ndarray, room: float) -> list[int]:
-    """Picks a column in each row, for the least total error with sizes that fit the room.
+def least_error(sizes: np.ndarray, errors: np.ndarray, times: np.ndarray, room: float) -> list[int]:
+    """Picks a column in each row, for a low total error times total time, with sizes that fit.
 
-    Each row must have a choice of size 0. What is left of the room is then spent, so that no row
-    could take a larger choice with less error.
+    So a slower choice must lower the error by a greater share than it adds to the time. If each
+    row's times are equal, the error is the least. Each row must have a choice of size 0.
     """
+    rows, price = np.arange(len(sizes)), 0.0
+    delays, tried = times - times.min(1, keepdims=True), []
+    for _ in range(_ROUNDS if delays.any() else 1):
+        start = cheapest(errors + price * delays, sizes, room) or sizes.argmin(1)
+        picks = _filled(np.array(start, int), sizes, errors, room)
+        error, time = errors[rows, picks].sum(), times[rows, picks].sum()
+        tried.append((error * time, picks.tolist()))
+        price = error / max(time, 1e-30)
+    return min(tried)[1]
+
+
+def _filled(picks: np.ndarray, sizes: np.ndarray, errors: np.ndarray, room: float) -> np.ndarray:
+    """Spends what is left of the room, until no row could take a larger choice with less error."""
     rows = np.arange(len(sizes))
-    picks = np.array(cheapest(errors, sizes, room) or sizes.argmin(1), int)
     while True:
         added = sizes - sizes[rows, picks, None]
         gains = errors[rows, picks, None] - errors
         allowed = (added > 0) & (added <= room - sizes[rows, picks].sum()) & (gains >= 0)
         if not allowed.any():
-            return picks.tolist()
+            return picks
         best = np.where(allowed, gains / added.clip(1), -1).argmax()
         picks[best // sizes.shape[1]] = best % sizes.shape[1]

@@ -39,6 +39,7 @@ class DenseWriter:
     MENU: ClassVar[tuple[str, ...]] = ()
     DENSE_MENU: ClassVar[tuple[str, ...]] = ()
     EMBEDDING_MENU: ClassVar[tuple[str, ...]] = ()
+    TIMES: ClassVar[Mapping[str, float]] = {}
     IS_ONE_FILE: ClassVar[bool] = False
 
     def __init__(

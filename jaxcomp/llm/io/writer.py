@@ -40,12 +40,14 @@ class Writer(Protocol):
       MENU: the schemes that a target size chooses from. Its engine runs them all.
       DENSE_MENU: those, and any that it runs only in blocks' layers that are not experts.
       EMBEDDING_MENU: those of `MENU` that its engine looks tokens up in.
+      TIMES: how long its engine takes to multiply by a weight of a scheme. The usual time is 1.
       IS_ONE_FILE: whether `finish` copies the shards into one file, whose size is then reported.
     """
 
     MENU: ClassVar[tuple[str, ...]]
     DENSE_MENU: ClassVar[tuple[str, ...]]
     EMBEDDING_MENU: ClassVar[tuple[str, ...]]
+    TIMES: ClassVar[Mapping[str, float]]
     IS_ONE_FILE: ClassVar[bool]
 
     def __init__(

@@ -183,6 +183,15 @@ def test_the_allocation_is_the_best_that_fits(seed):
         return costs[range(5), picks].sum()
 
     every = [x for x in itertools.product(range(4), repeat=5) if total(sizes, x) <= room + 0.5]
-    picks = allocation.least_error(sizes, errors, room + 0.5)
+    picks = allocation.least_error(sizes, errors, np.ones((5, 4)), room + 0.5)
     assert total(sizes, picks) <= room
     assert total(errors, picks) == pytest.approx(min(total(errors, x) for x in every))
+
+
+@pytest.mark.parametrize(("slow_error", "expected"), [(0.6, [2, 0]), (0.1, [1, 1])])
+def test_a_slow_choice_must_gain_more_than_it_costs(slow_error, expected):
+    """Both rows can take the slow middle choice, or one of them the largest."""
+    sizes, times = np.array([[0, 1, 2]] * 2), np.array([[1, 3, 1]] * 2)
+    errors = np.array([[1.1, slow_error, 0.4], [1, slow_error, 0.4]])
+    assert allocation.least_error(sizes, errors, times, 2.5) == expected
+    assert allocation.least_error(sizes, errors, np.ones((2, 3)), 2.5) == [1, 1]

@@ -44,6 +44,15 @@ class GgufWriter:
     MENU: ClassVar[tuple[str, ...]] = "q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0"
     DENSE_MENU: ClassVar[tuple[str, ...]] = MENU
     EMBEDDING_MENU: ClassVar[tuple[str, ...]] = MENU
+    # On an x86 CPU, from benchmarks/gguf_types.py. The others that a size chooses are like q4_k.
+    TIMES: ClassVar[Mapping[str, float]] = {
+        "q3_k": 2.1,
+        "iq4_xs": 2.2,
+        "q5_k": 2.1,
+        "q5_0": 2.0,
+        "q6_k": 1.8,
+        "q8_0": 1.6,
+    }
     IS_ONE_FILE: ClassVar[bool] = True
 
     def __init__(
