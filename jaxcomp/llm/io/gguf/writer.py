@@ -46,6 +46,7 @@ class GgufWriter:
     EMBEDDING_MENU: ClassVar[tuple[str, ...]] = MENU
     # On an x86 CPU, from benchmarks/gguf_types.py. The others that a size chooses are like q4_k.
     TIMES: ClassVar[Mapping[str, float]] = {
+        "q2_k": 2.1,  # Taken to be q3_k's. Its fast product needs AVX-512, which most CPUs lack.
         "q3_k": 2.1,
         "iq4_xs": 2.2,
         "q5_k": 2.1,
