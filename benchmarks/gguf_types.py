@@ -28,7 +28,7 @@ def main() -> None:
 
     args.out.mkdir(parents=True, exist_ok=True)
     source = gguf_files.float_file(args.model, args.out)
-    pruned = ",".join(map(str, range(args.blocks, Checkpoint(source).config.depth)))
+    pruned = ",".join(map(str, range(args.blocks, Checkpoint(args.model).config.depth)))
     options = "--pure", "--token-embedding-type", "q4_0", "--prune-layers", pruned
     models = {kind: args.out / f"{kind}.gguf" for kind in TYPES}
     for kind, file in models.items():
