@@ -118,7 +118,7 @@ class Recipe:
     def for_decoders(self) -> "Recipe":
         """Norms make a token's relative error count, so large tokens should not lead the sums.
 
-        That lowers the KL of GGUF's types, and not that of FP4.
+        It lowers the KL of q4_0, and not that of NVFP4. Each kind follows its measured scheme.
         """
         return dataclasses.replace(self, unit_tokens=schemes.TABLE[self.scheme].kind == "gguf")
 
