@@ -66,9 +66,8 @@ def compiling_jit(function: Any = None, **options: Any) -> Any:
     if not inner.__module__.startswith("jaxcomp.ptq"):
         return jitted
 
+    @functools.wraps(function)
     def call(*args: Any) -> Any:
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
-            return jitted(*args)  # It is part of another stage.
         key = id(jitted), repr(described(args))
         if key not in STAGES:
             start, device = time.monotonic(), jax.sharding.get_mesh().devices.flat[0]

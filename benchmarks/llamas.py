@@ -4,7 +4,9 @@ python -m benchmarks.llamas FOLDER HIDDEN MLP BLOCKS HEADS KV_HEADS VOCABULARY [
 """
 
 import json
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -54,22 +56,23 @@ def write_config(folder: Path, raw: dict) -> Path:
 def write(folder: Path, raw: dict, tokens: int = 100_000) -> Path:
     """Writes a shard per block, a tokenizer of letters, and text.txt to calibrate on."""
     write_config(folder, raw)
-    shape, rng, places = configs.parse(raw), np.random.default_rng(0), {}
+    shape, rng = configs.parse(raw), np.random.default_rng(0)
 
-    def shard(name: str, sizes: dict) -> None:
-        tensors = {
-            key: rng.standard_normal(size, np.float32) * 0.02 + (len(size) == 1)
-            for key, size in sizes.items()
-        }
-        save_file({key: t.astype(jnp.bfloat16) for key, t in tensors.items()}, folder / name)
-        places.update(dict.fromkeys(tensors, name))
+    def shard(name: str, sizes: dict, rng: np.random.Generator) -> None:
+        def tensor(size: tuple[int, ...]) -> np.ndarray:
+            values = rng.standard_normal(size, np.float32) * 0.02 + (len(size) == 1)
+            return values.astype(jnp.bfloat16)
 
-    table = shape.vocabulary, shape.hidden
+        save_file({key: tensor(size) for key, size in sizes.items()}, folder / name)
+
+    table, block = (shape.vocabulary, shape.hidden), shape.blocks[0].shapes()
     ends = {"model.embed_tokens.weight": table, "lm_head.weight": table}
-    shard("ends.safetensors", ends | {"model.norm.weight": table[1:]})
-    block = shape.blocks[0].shapes()
+    shards = {"ends.safetensors": ends | {"model.norm.weight": table[1:]}}
     for n in range(shape.depth):
-        shard(f"{n}.safetensors", {f"model.layers.{n}.{key}": s for key, s in block.items()})
+        shards[f"{n}.safetensors"] = {f"model.layers.{n}.{key}": s for key, s in block.items()}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(shard, shards, shards.values(), rng.spawn(len(shards))))
+    places = {key: name for name, sizes in shards.items() for key in sizes}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
 
     letters = [chr(0x4E00 + i) for i in range(min(shape.vocabulary, 4096))]

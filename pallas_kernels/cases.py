@@ -52,15 +52,15 @@ def awkward() -> Iterator[Case]:
 
 
 def working() -> Iterator[Case]:
-    """Sizes from models of a few billion parameters."""
+    """Sizes from large models, which outgrow a device's cache and outlast a call's dispatch."""
     yield _fake_quant("linear", (8192, 4096), "bfloat16", per_channel=False)
     yield _fake_quant("non-linear", (4096, 4096), "float32", per_channel=True)
     yield _fake_quant("LSQ", (8192, 4096), "bfloat16", per_channel=False)
     yield _gptq_block(64, 14336, INT4)
-    yield _packed_matmul((1, 4096, 14336), "bfloat16", 128, INT4)
-    yield _packed_matmul((2048, 4096, 14336), "bfloat16", 128, INT4)
-    yield _packed_matmul((16, 4096, 14336), "bfloat16", 4096, INT8)
-    yield from _bucket_codes(131072, 4)
+    yield _packed_matmul((1, 8192, 28672), "bfloat16", 128, INT4)
+    yield _packed_matmul((64, 8192, 28672), "bfloat16", 128, INT4)
+    yield _packed_matmul((16, 8192, 28672), "bfloat16", 8192, INT8)
+    yield from _bucket_codes(2**19, 4)
 
 
 def _fake_quant(kind: str, shape: Shape, dtype: str, per_channel: bool) -> Case:

@@ -14,6 +14,7 @@ from jaxcomp.llm.models import decoder
 from jaxcomp.llm.models.decoder import Params
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import Track
+from jaxcomp.ptq import compiling
 
 # Logits are made for this many tokens and this span of the vocabulary at a time, so they stay in
 # a CPU's cache.
@@ -130,7 +131,7 @@ def _measured(batch: Tokens, models: Sequence[Hidden], number: int) -> list[np.n
     return parts
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def _measures(
     specs: tuple[Spec, ...], ends: list[Params], states: list[jax.Array], targets: jax.Array
 ) -> jax.Array:

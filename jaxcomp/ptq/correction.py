@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxcomp.ptq import linalg, sharding, statistics
+from jaxcomp.ptq import compiling, linalg, sharding, statistics
 from jaxcomp.ptq.statistics import Drift, Moments
 
 # The ridge, as a multiple of the Hessian's diagonal, for each unit of added inputs / tokens.
@@ -35,7 +35,7 @@ class Shift:
         return weight + share * whole
 
 
-@jax.jit
+@compiling.jit
 def regress(moments: Moments, drift: Drift, damping: ArrayLike) -> tuple[Shift, jax.Array]:
     """Returns the shift for a stack of one matrix, and whether its Hessian could be factored."""
     strips, _, tokens = jax.tree.map(lambda stack: stack[0], moments)

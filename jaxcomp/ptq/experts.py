@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxcomp.graph.layers.matmul import RAGGED, Product, Routed
 from jaxcomp.numerics.routing import Routes
-from jaxcomp.ptq import sharding, statistics
+from jaxcomp.ptq import compiling, sharding, statistics
 from jaxcomp.ptq.segments import Readers
 from jaxcomp.ptq.statistics import Drift, Moments, Tokens, Totals
 
@@ -50,7 +50,7 @@ def _routed(tokens: Tokens, data: list[jax.Array], marked: list[jax.Array]) -> R
     return Routed(x, chosen, abs(gates))
 
 
-@jax.jit(static_argnums=0, donate_argnums=1)
+@compiling.jit(static_argnums=0, donate_argnums=1)
 def add_moments(tokens: Tokens, total: Moments, data: list[jax.Array]) -> Moments:
     """A token counts by the square of its gate, as its error does in the model's output."""
 
@@ -67,7 +67,7 @@ def add_moments(tokens: Tokens, total: Moments, data: list[jax.Array]) -> Moment
     return sharding.by_experts(on_device, total, _routed(tokens, data, data))
 
 
-@jax.jit(static_argnums=0, donate_argnums=1)
+@compiling.jit(static_argnums=0, donate_argnums=1)
 def add_drift(
     tokens: Tokens, total: Drift, data: list[jax.Array], floats: list[jax.Array]
 ) -> Drift:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.scales import Scales
-from jaxcomp.ptq import linalg, sharding, statistics
+from jaxcomp.ptq import compiling, linalg, sharding, statistics
 from jaxcomp.ptq.correction import Shift
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.statistics import Moments
@@ -68,7 +68,7 @@ class Outcome(NamedTuple):
     peaks: jax.Array
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def factor(
     recipe: Recipe, moments: Moments, smoothing: jax.Array | None, damping: ArrayLike
 ) -> tuple[Hessian, jax.Array]:
@@ -93,7 +93,7 @@ def factor(
     return sharding.replicate((Hessian(lower[::-1, ::-1].T, diagonal, added, order), factored))
 
 
-@jax.jit(static_argnums=(0, 1))
+@compiling.jit(static_argnums=(0, 1))
 def solve(
     recipe: Recipe,
     format_: Format,

@@ -11,7 +11,7 @@ import numpy as np
 from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import as_rows
-from jaxcomp.ptq import sharding
+from jaxcomp.ptq import compiling, sharding
 from jaxcomp.ptq.gptq import Rounded
 from jaxcomp.ptq.segments import Readers
 from pallas_kernels.grids import Grid
@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     rounding: InputRounding | None
 
 
-@jax.jit(static_argnums=(0, 1))
+@compiling.jit(static_argnums=(0, 1))
 def matrices(
     rows: tuple[int, ...], shape: tuple[int, ...], leaf: jax.Array, position: tuple[int, ...]
 ) -> jax.Array:
@@ -34,12 +34,12 @@ def matrices(
     return sharding.shard(as_rows(leaf, rows)[position].reshape(shape))
 
 
-@jax.jit
+@compiling.jit
 def replicated_stack(matrices: jax.Array) -> jax.Array:
     return sharding.replicate(matrices.reshape(-1, *matrices.shape[-2:]))
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def float_operands(
     readers: Readers, leaves: list[jax.Array], positions: list[tuple[int, ...]]
 ) -> list[jax.Array]:
@@ -48,7 +48,7 @@ def float_operands(
     return _operands(readers, [as_rows(x, p.rows)[at].reshape(p.shape) for p, x, at in layers])
 
 
-@jax.jit(static_argnums=(0, 1, 2))
+@compiling.jit(static_argnums=(0, 1, 2))
 def rounded_operands(
     readers: Readers,
     grids: tuple[Grid, ...],

@@ -14,7 +14,7 @@ from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.layers.weights import Weights
 from jaxcomp.graph.trace import Graph, Loop, Node, Value
 from jaxcomp.numerics.input_rounding import InputRounding
-from jaxcomp.ptq import marking, sharding
+from jaxcomp.ptq import compiling, marking, sharding
 
 
 class Operand(NamedTuple):
@@ -167,7 +167,7 @@ class Cutter:
         values = [value for value in needed if value not in made and value.constant is None]
         used = [products[node] for node in kept if node in products]
 
-        @jax.jit
+        @compiling.jit
         def segment(*reads: Any) -> list[jax.Array]:
             arrays, operands = reads[: len(values)], reads[len(values) :]
             hooks = {

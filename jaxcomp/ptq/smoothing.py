@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.ptq import sharding, statistics
+from jaxcomp.ptq import compiling, sharding, statistics
 from jaxcomp.ptq.statistics import Moments
 
 _PEAK_EXPONENTS = -8, 8
@@ -11,7 +11,7 @@ _PEAK_EXPONENTS = -8, 8
 _RMS_EXPONENTS = -2, 4
 
 
-@jax.jit
+@compiling.jit
 def factors(absmax: jax.Array, weights: list[jax.Array], alpha: float) -> jax.Array:
     """Returns `absmax ** alpha / weight_absmax ** (1 - alpha)` for each feature, up to a constant.
 
@@ -27,7 +27,7 @@ def factors(absmax: jax.Array, weights: list[jax.Array], alpha: float) -> jax.Ar
     return _powers_of_two(absmax, weight_absmax.astype(jnp.float32), alpha, _PEAK_EXPONENTS)
 
 
-@jax.jit
+@compiling.jit
 def rms_factors(moments: Moments, weights: list[jax.Array], alpha: float) -> jax.Array:
     """The same from root mean squares, for a stack of one matrix.
 

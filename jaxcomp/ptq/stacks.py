@@ -4,6 +4,7 @@ Each device takes its own matrices, and solves as many of them side by side as s
 """
 
 import dataclasses
+import inspect
 from typing import NamedTuple
 
 import jax
@@ -11,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.numerics.formats import Format
-from jaxcomp.ptq import correction, experts, fallbacks, gptq, sharding
+from jaxcomp.ptq import compiling, correction, experts, fallbacks, gptq, sharding
 from jaxcomp.ptq.gptq import Outcome, Rounded
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.statistics import Totals
 
 # The numbers in the weights and Hessians that are solved side by side. A CPU's stay in its cache.
 _AT_ONCE_ON_A_CPU, _AT_ONCE = 2**19, 2**27
+_regress, _factor, _solve = map(inspect.unwrap, (correction.regress, gptq.factor, gptq.solve))
 
 
 class Solved(NamedTuple):
@@ -68,7 +70,7 @@ def solve(
         chosen = [each if ok else each.next() for each, ok in zip(chosen, factored, strict=True)]
 
 
-@jax.jit(static_argnums=(0, 1, 2))
+@compiling.jit(static_argnums=(0, 1, 2))
 def solve_all(
     recipe: Recipe,
     format_: Format,
@@ -85,16 +87,16 @@ def solve_all(
         def one(member: tuple) -> tuple[list[Rounded], Outcome, jax.Array]:
             matrices, own, damping, usable = member
             if own is None:
-                rounded, outcome = gptq.solve(recipe, format_, matrices, None, None, None)
+                rounded, outcome = _solve(recipe, format_, matrices, None, None, None)
                 return rounded, outcome, jnp.array(True)
             own = jax.tree.map(lambda x: x[None], own)
             own = _or_nothing(experts.with_prior(own) if has_prior else own, usable)
             shift, regressed = None, jnp.array(True)
             if own.drift is not None:
-                shift, regressed = correction.regress(own.moments, own.drift, damping)
-            hessian, factored = gptq.factor(recipe, own.moments, None, damping)
+                shift, regressed = _regress(own.moments, own.drift, damping)
+            hessian, factored = _factor(recipe, own.moments, None, damping)
             hessian = hessian._replace(diagonal=hessian.diagonal * usable)  # No scale is clipped.
-            rounded, outcome = gptq.solve(recipe, format_, matrices, None, hessian, shift)
+            rounded, outcome = _solve(recipe, format_, matrices, None, hessian, shift)
             return rounded, outcome, factored & regressed
 
         count, _, inputs = stacks[0][0].shape

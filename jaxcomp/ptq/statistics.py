@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxcomp.graph.layers.matmul import Product
-from jaxcomp.ptq import sharding
+from jaxcomp.ptq import compiling, sharding
 from jaxcomp.ptq.segments import Readers
 
 _STRIP, _MOST_STRIPS = 64, 8
@@ -158,13 +158,13 @@ def _zeros(stack: int, *shape: int) -> jax.Array:
     return sharding.shard(jnp.zeros((stack, *shape), jnp.float32))
 
 
-@jax.jit(static_argnums=(0, 1))
+@compiling.jit(static_argnums=(0, 1))
 def no_moments(stack: int, n: int) -> Moments:
     strips = [_zeros(stack, stop - start, n - start) for start, stop in edges(n)]
     return Moments(strips, _zeros(stack, n), _zeros(stack))
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3))
+@compiling.jit(static_argnums=(0, 1, 2, 3))
 def no_drift(stack: int, rows: int, n: int, projected: bool) -> Drift:
     return Drift(_zeros(stack, rows, n), _zeros(stack), projected)
 
@@ -189,13 +189,13 @@ def with_errors(total: Drift, error: jax.Array, x: jax.Array) -> Drift:
     return Drift(sums, total.tokens + x.any(-1).sum(-1, jnp.float32), total.projected)
 
 
-@jax.jit(static_argnums=0, donate_argnums=1)
+@compiling.jit(static_argnums=0, donate_argnums=1)
 def add_moments(tokens: Tokens, total: Moments, data: list[jax.Array]) -> Moments:
     x = tokens(data, data)
     return jax.tree.map(sharding.shard, with_tokens(total, x, tokens.weighted(x, x)))
 
 
-@jax.jit(static_argnums=0, donate_argnums=1)
+@compiling.jit(static_argnums=0, donate_argnums=1)
 def add_drift(
     tokens: Tokens,
     total: Drift,
@@ -212,7 +212,7 @@ def add_drift(
     return jax.tree.map(sharding.shard, total)
 
 
-@jax.jit
+@compiling.jit
 def combined(moments: Moments, drift: Drift | None) -> Totals:
     """Adds up the devices' sums. This is the only time that they cross between devices."""
     devices = sharding.count()
@@ -231,7 +231,7 @@ def for_the_host(moments: Moments) -> tuple[jax.Array, jax.Array]:
     return small if sharding.count() == 1 else sharding.in_turn(_replicated(small))
 
 
-@jax.jit
+@compiling.jit
 def _replicated(arrays: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
     return sharding.replicate(arrays)
 

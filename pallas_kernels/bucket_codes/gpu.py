@@ -13,8 +13,8 @@ from pallas_kernels.bucket_codes import reference, tiles
 from pallas_kernels.bucket_codes.reference import BUCKET
 from pallas_kernels.packing.reference import WORD
 
-BLOCK_BUCKETS = 32
-WARPS = 4
+BLOCK_BUCKETS = 4
+WARPS = 1
 
 
 def _call(kernel: Callable[..., None], count: int, out_shape: Any, interpret: bool) -> Any:

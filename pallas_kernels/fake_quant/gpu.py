@@ -18,8 +18,8 @@ from pallas_kernels.fake_quant.passes import Body, Passes
 from pallas_kernels.grids import round_half_even
 
 # Powers of two, as Triton requires.
-BLOCK_SIZE = 4096
-BLOCK_COLUMNS = 64
+BLOCK_SIZE = 2048
+BLOCK_COLUMNS = 32
 WARPS = 8
 
 

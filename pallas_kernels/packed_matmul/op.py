@@ -51,7 +51,7 @@ def packed_matmul(
         )
     obstacle = _obstacle(x, words, scale, grid)
     chosen = backend.choose(implementation, x, words, scale, obstacle=obstacle)
-    if chosen == backend.REFERENCE:
+    if chosen == backend.REFERENCE or (chosen == Backend("gpu") and not _gains_on_a_gpu(x, words)):
         return reference.matmul(x, words, scale, zero, grid=grid, precision=precision)
     groups = [
         sharding.broadcast_beside(words, each.astype(jnp.float32), (len(words), scale.shape[1]))
@@ -78,6 +78,12 @@ def _obstacle(x: jax.Array, words: jax.Array, scale: jax.Array, grid: Grid) -> s
     if set(sharding.axes_of(x)) & set(sharding.axes_of(words)):
         return "x and the weight are sharded over the same mesh axis"
     return None
+
+
+def _gains_on_a_gpu(x: jax.Array, words: jax.Array) -> bool:
+    """Whether the kernel beats XLA on an H100. Each tile of tokens expands the weight again."""
+    tokens, weights = x.size // x.shape[-1], len(words) * x.shape[-1]
+    return x.dtype == jnp.bfloat16 and tokens <= 64 and weights > 2**22
 
 
 def _launch(kernel: Callable[..., jax.Array], x: jax.Array, words: jax.Array, *rest: Any) -> Any:

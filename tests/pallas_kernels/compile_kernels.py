@@ -1,7 +1,7 @@
 """Compiles every kernel to machine code for one accelerator, without the device.
 
-`.ci/kernels` runs this once per target, in an environment that has that target's compiler. Each
-case leaves the choice of back end automatic, and then looks for the kernels in the result.
+`.ci/kernels` runs this once per target, in an environment that has that target's compiler. Most
+cases leave the choice of back end automatic, and each looks for the kernels in the result.
 """
 
 import argparse
@@ -99,6 +99,8 @@ def cases(devices):
         arguments = [tile, tile, array(mesh, (columns, columns)), tile, tile]
         yield str(grid), ["gptq_block"], functools.partial(gptq_block, grid=grid), arguments
 
+    # A GPU chooses this kernel only for a few tokens and a large weight, as in the first case.
+    forced = {"implementation": "gpu"} if devices[0].platform == "gpu" else {}
     for mesh, shape, dtype, outputs, groups, grid, asymmetric in [
         (one, (1, 8192), "bfloat16", 28672, 64, INT4, False),
         (one, (2048, 4096), "bfloat16", 4096, 32, INT4, True),
@@ -110,7 +112,8 @@ def cases(devices):
         words = array(mesh, (outputs, shape[-1] * grid.bits // 32), "uint32", "x")
         per_group = [array(mesh, (outputs, groups), each, "x") for each in (dtype, "int8")]
         arguments = [array(mesh, shape, dtype), words, *per_group[: 1 + asymmetric]]
-        yield str(grid), ["packed_matmul"], functools.partial(packed_matmul, grid=grid), arguments
+        function = functools.partial(packed_matmul, grid=grid, **({} if shape[0] == 1 else forced))
+        yield str(grid), ["packed_matmul"], function, arguments
 
     automatic = Mesh(np.array(devices), ("x",))
     on_each = jax.shard_map(round_trip, in_specs=(P("x"), P()), out_specs=P("x"))
@@ -127,7 +130,8 @@ def cases(devices):
         operands = jax.eval_shape(case.operands, jax.random.key(0))
         arguments = [array(one, each.shape, each.dtype) for each in operands]
         name = case.kernel.replace("_codes, ", "_").partition(",")[0]
-        yield case.size, ["lsq" if "LSQ" in case.kernel else name], case.call, arguments
+        function = functools.partial(case.call, **forced)
+        yield case.size, ["lsq" if "LSQ" in case.kernel else name], function, arguments
 
 
 def compile_for_its_mesh(function, arguments):

@@ -91,7 +91,8 @@ class OffloadStore:
         """As in `ActivationStore`. A NumPy array stands for this host's rows."""
         held = {slot: each for slot, each in self._held[address].items() if slot in keep}
         self._held[address], place = held, self.places[address.batch]
-        malloc.count(sum(array.nbytes for array in arrays.values()))
+        if place != "device" or jax.default_backend() == "cpu":
+            malloc.count(sum(array.nbytes for array in arrays.values()))
         if place == "device":
             for slot, x in arrays.items():
                 held[slot] = Activation(self._cluster.put(x) if isinstance(x, np.ndarray) else x)

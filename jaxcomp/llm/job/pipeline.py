@@ -163,21 +163,25 @@ class Pipeline:
                 shape = "x".join(map(str, self._tokens[number].ids.shape))
                 yield f"{number} {stream} {shape}", Address(number, stream)
 
-    def _save(self, address: Address, states: np.ndarray) -> None:
+    def _save(self, address: Address, states: jax.Array | np.ndarray) -> None:
         mask = distributed.own_rows(self._tokens[address.batch].mask)
         self._store.save(address, {STATES: states, MASK: mask})
 
     def _embed(self, write: bool) -> None:
         spec, dtype, packed = self._job.config, self._job.working_dtype, self._prepared.tables
-        ends = dict.fromkeys(BOTH, stored := self._checkpoint.read_ends())
+        stored = self._checkpoint.read_ends()
         if write and self._writer is not None:
             self._writer.write_ends({**stored, **packed}, self._prepared.reports)
+        # An accelerator is sent the table, which is less than a row for each token.
+        placed = np.asarray if self._job.machine.platform == "cpu" else jax.device_put
+        ends = dict.fromkeys(BOTH, stored | {spec.embedding: placed(stored[spec.embedding])})
         if spec.embedding in packed:
             table = tables.expanded(packed[spec.embedding], self._job.dtype)
-            ends["quantized"] = stored | {spec.embedding: table}
+            ends["quantized"] = stored | {spec.embedding: placed(table)}
         for _, address in self._addresses():
             ids = distributed.own_rows(self._tokens[address.batch].ids)
-            self._save(address, survey.embedded(spec, ends[address.stream], ids, dtype))
+            states = survey.embedded(spec, ends[address.stream], ids, dtype).block_until_ready()
+            self._save(address, states if self._cluster.mesh is None else np.asarray(states))
 
     def _restore(self, finished: int) -> int:
         """Loads the last usable snapshot that every host has. Returns its blocks, or else 0."""

@@ -20,7 +20,7 @@ from jaxcomp.llm.models.parts import Pass
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.products import product
-from jaxcomp.ptq import gptq, linalg
+from jaxcomp.ptq import compiling, gptq, linalg
 
 # That share is worked out within runs of this many inputs, which few tokens can determine.
 _RUN = 512
@@ -51,7 +51,7 @@ def _row_squares(weight: jax.Array) -> jax.Array:
     return jnp.square(weight.astype(jnp.float32)).mean(-1, keepdims=True)
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def through_block(
     block: Block, params: Params, x: jax.Array, mask: jax.Array, gradient: jax.Array
 ) -> tuple[jax.Array, dict[str, Sums]]:
@@ -73,7 +73,7 @@ def through_block(
     return gradient, sums
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def through_head(
     spec: Spec, head: Params, x: jax.Array, mask: jax.Array, key: jax.Array
 ) -> tuple[jax.Array, Sums]:
@@ -98,7 +98,7 @@ def through_head(
     return gradient, Sums(fisher, _hessians(read * mask[..., None]))
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def through_embedding(spec: Spec, rows: Params, gradient: jax.Array) -> jax.Array:
     """Returns the embedding's `importance`, given its tables' rows for each token."""
     places = jnp.arange(gradient[..., 0].size).reshape(gradient.shape[:-1])
@@ -107,7 +107,7 @@ def through_embedding(spec: Spec, rows: Params, gradient: jax.Array) -> jax.Arra
     return (jnp.square(own.astype(jnp.float32)) * _row_squares(weight)).sum(0)
 
 
-@jax.jit(static_argnums=1)
+@compiling.jit(static_argnums=1)
 def importance(sums: Sums, damping: float | None) -> jax.Array:
     """[inputs], twice the KL that each column adds over all tokens, for a relative error of 1.
 
@@ -137,7 +137,7 @@ def effects(
     return {format_: float(error(format_)) / (2 * tokens) for format_ in formats}
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def _error(format_: Format, sample: jax.Array, importance: jax.Array) -> jax.Array:
     weight = sample.astype(jnp.float32)
     relative = importance / jnp.maximum(importance.mean(), jnp.finfo(jnp.float32).tiny) + 0.01

@@ -28,6 +28,7 @@ from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.progress import Track
 from jaxcomp.llm.settings import Job
 from jaxcomp.numerics.formats import Format
+from jaxcomp.ptq import compiling
 
 T = TypeVar("T")
 _embed = jax.jit(decoder.embed, static_argnums=(0, 3))
@@ -64,7 +65,7 @@ def run(
             return kept
 
         ends, inputs = checkpoint.read_ends(), []
-        states = [embedded(spec, ends, batch.ids, job.working_dtype) for batch in batches]
+        states = [np.asarray(embedded(spec, ends, x.ids, job.working_dtype)) for x in batches]
         del ends
         for number in track("Surveying", spec.depth):
             params, start = checkpoint.block(number), spec.prefix(number)
@@ -87,14 +88,14 @@ def run(
     return Survey(head, _count(batches), peaks, effects)
 
 
-def embedded(spec: Spec, ends: Flat, ids: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def embedded(spec: Spec, ends: Flat, ids: np.ndarray, dtype: np.dtype) -> jax.Array:
     """The first block's input, given the tensors outside the blocks by their stored names."""
     places = np.arange(ids.size).reshape(ids.shape)
-    return np.asarray(_embed(spec, _rows(spec, ends, ids), places, dtype))
+    return _embed(spec, _rows(spec, ends, ids), places, dtype)
 
 
 def _rows(spec: Spec, ends: Mapping[str, Any], ids: np.ndarray) -> Params:
-    """The embedding's parameters with only these tokens' rows, so that no table is on a device."""
+    """The embedding's parameters with only these tokens' rows, so that no table need move."""
     params = {name: ends[spec.stored_name(name)] for name in spec.start.shapes()}
     return nest(params | {name: params[name][ids.ravel()] for name in spec.start.tables()})
 
@@ -112,7 +113,7 @@ def _total(trees: Iterable[T]) -> T:
     return functools.reduce(functools.partial(jax.tree.map, jnp.add), trees)
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def _forward(
     block: Block, params: Params, x: jax.Array, mask: jax.Array
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -122,7 +123,7 @@ def _forward(
     return y, {name: (sizes * mask[..., None]).max() for name, sizes in cached.items()}
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def _head_hessian(spec: Spec, norm: Params, x: jax.Array, mask: jax.Array) -> jax.Array:
     read = spec.norm(norm, x[..., : spec.hidden]).astype(jnp.float32) * mask[..., None]
     return jnp.einsum("bti,btj->ij", read, read, precision="highest")

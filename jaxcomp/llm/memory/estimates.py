@@ -44,7 +44,7 @@ def stages(job: Job, writes_text: bool) -> dict[str, tuple[str, ...]]:
         **({"surveying": ("survey", SURVEYED)} if job.survey_tokens else {}),
         **({"measuring the head": ("logits", "embeddings", SURVEYED)} if job.probe_tokens else {}),
         **({"quantizing the tables": ("table solver", "embeddings")} if job.tables else {}),
-        "embedding": ("embeddings",),
+        "embedding": ("embeddings", *["lookup"] * (job.machine.platform != "cpu")),
         **BLOCK_STAGES,
         "reading the head": ("head",),
         "scoring": ("scoring",),
@@ -276,6 +276,7 @@ class Estimates:
         chunk = named("chunk", scoring.CHUNK, "tokens that are scored at a time")
         span = named("span", scoring.SPAN, "logits that are made for each of them at a time")
         heads = 2 * table if packed else table
+        yield Part("lookup", "device", self._stored * heads)
         yield Part("scoring", "device", self._working * heads + 32 * chunk * span)
 
 

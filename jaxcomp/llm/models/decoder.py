@@ -12,6 +12,7 @@ from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.dense import Multiply, Params
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.numerics.products import product
+from jaxcomp.ptq import compiling
 
 __all__ = ["Params", "embed", "logits", "logits_in_span", "model", "run_block"]
 
@@ -36,7 +37,7 @@ def embed(
     return spec.start(params, tokens, dtype or params["embed_tokens"]["weight"].dtype)
 
 
-@jax.jit(static_argnums=0)
+@compiling.jit(static_argnums=0)
 def run_block(block: Block, params: Params, x: jax.Array) -> jax.Array:
     """Runs a block, whose weights may be float or packed, on [batch, positions, width]."""
     return Compressed(block)(params, x)

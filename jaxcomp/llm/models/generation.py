@@ -16,6 +16,7 @@ from jaxcomp.llm.models.dense import Params, weight_first
 from jaxcomp.llm.models.dtypes import working_dtype
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.models.stacks import Stack
+from jaxcomp.ptq import compiling
 
 # The tokens that one call makes. Between calls, the caller can stop or show progress.
 _STRIDE = 16
@@ -87,7 +88,7 @@ def continuation(
     return Sampler(spec, params).continuation(prompts, steps, temperature, key)
 
 
-@jax.jit(static_argnums=(0, 1), donate_argnums=4)
+@compiling.jit(static_argnums=(0, 1), donate_argnums=4)
 def _advance(
     spec: Spec,
     temperature: float,
