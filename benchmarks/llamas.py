@@ -73,7 +73,8 @@ def write(folder: Path, raw: dict, tokens: int = 100_000) -> Path:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(shard, shards, shards.values(), rng.spawn(len(shards))))
     places = {key: name for name, sizes in shards.items() for key in sizes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
     letters = [chr(0x4E00 + i) for i in range(min(shape.vocabulary, 4096))]
     model = {"type": "BPE", "vocab": {c: i for i, c in enumerate(letters)}, "merges": []}

@@ -71,10 +71,10 @@ class Budget:
 
     @functools.cached_property
     def _products(self) -> dict[str, int]:
-        """The weights that a token is multiplied by, in each layer. A prompt's skip the head."""
+        """The weights that a token is multiplied by, in each layer."""
         spec = self.spec
         found = {name: x.active * x.outputs * x.inputs for name, x in spec.layers().items()}
-        return found | {spec.head_table: spec.vocabulary * spec.hidden // 2}
+        return found | {spec.head_table: spec.vocabulary * spec.hidden}
 
     def _time(self, name: str, format_: Format) -> float:
         return self._products.get(name, 0) * self.kind.TIMES.get(format_.name, 1)

@@ -1,3 +1,4 @@
+import functools
 import types
 
 import jax
@@ -8,6 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 from pallas_kernels import backend
 from pallas_kernels.fake_quant import fake_quant
+from pallas_kernels.grids import INT4
+from pallas_kernels.packed_matmul import packed_matmul
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
@@ -61,6 +64,28 @@ def test_a_trace_made_for_an_accelerator_still_runs_on_a_cpu():
     compiled = traced.lower().compile()
     assert "conditional" not in compiled.as_text()
     jax.tree.map(np.testing.assert_allclose, compiled(X, 0.25), step()(X, 0.25))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "outputs", "is_chosen"),
+    [
+        (64, "bfloat16", 4096, True),
+        (65, "bfloat16", 4096, False),
+        (1, "float32", 4096, False),
+        (1, "bfloat16", 1024, False),
+    ],
+)
+@TRITON
+def test_a_gpu_multiplies_in_the_kernel_only_where_it_gains(tokens, dtype, outputs, is_chosen):
+    shapes = [(tokens, 4096), (outputs, 512), (outputs, 32)]
+    operands = [*map(jax.ShapeDtypeStruct, shapes, [dtype, "uint32", dtype])]
+
+    def has_kernel(implementation):
+        matmul = functools.partial(packed_matmul, grid=INT4, implementation=implementation)
+        with described(H100):
+            return "pallas_call" in str(jax.jit(matmul).trace(*operands).jaxpr)
+
+    assert has_kernel(None) == is_chosen and has_kernel("gpu")
 
 
 def test_symbolic_shapes_take_the_reference():

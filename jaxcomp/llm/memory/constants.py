@@ -7,7 +7,7 @@ import jax
 # The MB that Python, JAX and its compiler take on a CPU, for plain rounding, rounding with
 # statistics, and GPTQ. Each is the highest figure of `benchmarks.large_models runtime`.
 CPU_RUNTIME_MB = (342, 381, 479) if jax.__version_info__ < (0, 11) else (312, 336, 395)
-# An allowance for an accelerator's libraries, which has not been measured.
+# An allowance for an accelerator's libraries, which was enough beside an H100.
 ACCELERATOR_RUNTIME_MB = 6000
 # Activations fill only this share of a limit, since the other terms may be slightly low.
 FILL = 0.95

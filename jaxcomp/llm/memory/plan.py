@@ -67,7 +67,7 @@ class Plan:
         """An estimate of the job's time, from its FLOPs and the speed of a device.
 
         For this machine, the first use times a matrix product for a fraction of a second. For a
-        named `platform` the speed is nominal. The figures for accelerators are unmeasured.
+        named `platform` the speed is nominal. The figures for accelerators are rough.
         """
         return sum(self.timing().steps.values())
 

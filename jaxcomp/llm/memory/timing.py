@@ -35,7 +35,7 @@ def estimate(job: Job, writing_rows: int, output_bytes: int) -> Duration:
     else:
         basis = f"a nominal {_rate(speed.flops)} for each {speed.name}"
     if platform != "cpu":
-        basis += "; its figures for accelerators are unmeasured"
+        basis += "; its figures for accelerators are rough"
     return Duration(_steps(job, speed, writing_rows, output_bytes), basis)
 
 

@@ -121,7 +121,7 @@ def test_the_time_follows_the_work(large):
     assert spread.seconds < plan_quantization(large, **V5E).seconds
     # No chip does better than its peak on the forward pass alone: two FLOPs a weight and token.
     assert short.seconds > 2 * 68e9 * 512 * 2048 / (8 * 197e12)
-    assert re.search("estimate, from a nominal .* unmeasured", str(short))
+    assert re.search("estimate, from a nominal .* rough", str(short))
 
 
 def test_only_the_estimate_for_this_machine_times_a_product(large, monkeypatch):
