@@ -93,8 +93,7 @@ class Job:
         cls, checkpoint: Checkpoint, options: JobOptions, machine: Machine, servable: bool = True
     ) -> "Job":
         """Checks options against a model. Without `options.devices`, each host has one."""
-        spec, raw = checkpoint.config, checkpoint.raw_config
-        recipe = Recipe.of(options).for_decoders()
+        spec, raw, recipe = checkpoint.config, checkpoint.raw_config, Recipe.of(options)
         if checkpoint.is_packed:
             name = checkpoint.base.name
             raise ValueError(f"{name} is already quantized. Start from the float model.")

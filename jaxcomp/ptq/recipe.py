@@ -35,7 +35,6 @@ class Recipe:
 
     Attributes:
       prior: what is added to the damping, for each input of a layer per token that it saw.
-      unit_tokens: whether a dense layer's statistics take each token at a root mean square of 1.
     """
 
     scheme: str
@@ -49,7 +48,6 @@ class Recipe:
     implementation: Implementation | None
     rules: tuple[Rule, ...] = ()
     prior: float = 0
-    unit_tokens: bool = False
 
     @classmethod
     def of(cls, options: RecipeOptions, implementation: Implementation | None = None) -> "Recipe":
@@ -114,13 +112,6 @@ class Recipe:
     def takes_group_size(self) -> bool:
         """Whether it has groups whose size the scheme does not fix."""
         return rules.is_open(rules.named(self.scheme)) and self.group_size != "channel"
-
-    def for_decoders(self) -> "Recipe":
-        """Norms make a token's relative error count, so large tokens should not lead the sums.
-
-        It lowers the KL of q4_0, and not that of NVFP4. Each kind follows its measured scheme.
-        """
-        return dataclasses.replace(self, unit_tokens=schemes.TABLE[self.scheme].kind == "gguf")
 
     def for_layers(self, inputs: Mapping[str, int]) -> "Recipe":
         """Chooses or checks one group size for all, given each layer's number of inputs."""

@@ -99,9 +99,7 @@ class Solver:
                 projection = sharding.in_turn(
                     layouts.replicated_stack(self._matrices(stage.keys[0], product))
                 )
-        return Statistics(
-            product.shape, self._meshes, corrects, projection, self._recipe.unit_tokens
-        )
+        return Statistics(product.shape, self._meshes, corrects, projection)
 
     def solve(self, stage: Stage, totals: Totals | None) -> None:
         """Quantizes a stage's layers, unless that has been done."""

@@ -79,7 +79,6 @@ class Tokens:
 
     layout: Hashable
     product: Product = dataclasses.field(compare=False)
-    are_unit: bool = False
 
     def __call__(self, data: list[jax.Array], marked: list[jax.Array]) -> jax.Array:
         """Returns a stack for each device, with its share of the tokens. Padding becomes zero."""
@@ -90,13 +89,6 @@ class Tokens:
         shares = sharding.padded(x, 1).reshape(stack, sharding.count(), -1, n).swapaxes(0, 1)
         return sharding.shard(shares.reshape(-1, *shares.shape[2:]))
 
-    def weighted(self, values: jax.Array, x: jax.Array) -> jax.Array:
-        """If tokens `are_unit`, divides each one's values by its root mean square in X."""
-        if not self.are_unit:
-            return values
-        square = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
-        return (values * jnp.where(square > 0, jax.lax.rsqrt(square), 0)).astype(values.dtype)
-
 
 class Statistics:
     """The running sums for the layers that read one tensor. No call waits for the device.
@@ -106,7 +98,6 @@ class Statistics:
       meshes: the devices. Each sums its own tokens, and sends nothing until `finish`.
       corrects: whether the drift is gathered, from the batches that come with float inputs.
       projection: the stack of W, to gather W D in place of D.
-      unit_tokens: whether the sums take each token at a root mean square of 1.
     """
 
     def __init__(
@@ -115,9 +106,8 @@ class Statistics:
         meshes: sharding.Meshes,
         corrects: bool,
         projection: jax.Array | None,
-        unit_tokens: bool = False,
     ) -> None:
-        self._shape, self._meshes, self._unit_tokens = shape, meshes, unit_tokens
+        self._shape, self._meshes = shape, meshes
         self._corrects, self._projection = corrects, projection
         self._moments: Moments | None = None
         self._drift: Drift | None = None
@@ -127,8 +117,7 @@ class Statistics:
     ) -> None:
         """Adds a batch, given `readers.data` in the quantized model and perhaps the float one."""
         assert readers is not None
-        stack, outputs, n = self._shape
-        tokens = Tokens(readers.layout, readers.products[0], self._unit_tokens)
+        (stack, outputs, n), tokens = self._shape, Tokens(readers.layout, readers.products[0])
         data, floats = self._meshes.inward((data, floats))
         with self._meshes.automatic():
             stack *= sharding.count()
@@ -192,7 +181,7 @@ def with_errors(total: Drift, error: jax.Array, x: jax.Array) -> Drift:
 @compiling.jit(static_argnums=0, donate_argnums=1)
 def add_moments(tokens: Tokens, total: Moments, data: list[jax.Array]) -> Moments:
     x = tokens(data, data)
-    return jax.tree.map(sharding.shard, with_tokens(total, x, tokens.weighted(x, x)))
+    return jax.tree.map(sharding.shard, with_tokens(total, x, x))
 
 
 @compiling.jit(static_argnums=0, donate_argnums=1)
@@ -208,8 +197,7 @@ def add_drift(
     if weights is not None:
         error = _product("dstn,smn->dstm", error.reshape(-1, len(weights), *x.shape[1:]), weights)
         error = error.reshape(*x.shape[:2], -1).astype(x.dtype)
-    total = with_errors(total, tokens.weighted(error, x), tokens.weighted(x, x))
-    return jax.tree.map(sharding.shard, total)
+    return jax.tree.map(sharding.shard, with_errors(total, error, x))
 
 
 @compiling.jit

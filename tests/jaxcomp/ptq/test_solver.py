@@ -3,12 +3,10 @@ import numpy as np
 import pytest
 
 import jaxcomp
-from jaxcomp.graph.inputs import Inputs
 from jaxcomp.numerics.catalog import SCHEMES
-from jaxcomp.ptq import correction, gptq, linalg, rules, smoothing, statistics
+from jaxcomp.ptq import correction, gptq, linalg, rules, smoothing
 from jaxcomp.ptq.options import RecipeOptions
 from jaxcomp.ptq.recipe import Recipe
-from jaxcomp.ptq.stages import Tracer
 from jaxcomp.ptq.statistics import Drift, Moments
 from pallas_kernels.packed_matmul.reference import to_codes, to_values
 from tests.toys import mean_square, normal
@@ -70,20 +68,6 @@ def test_spans_joined_rows_and_sampled_rows_keep_the_codes_and_the_errors(monkey
         assert row.error == mean_square(x @ (w - params[name].dequantize()))
         rtn_error = float(np.mean((x @ (w - plain[name].dequantize())) ** 2))
         assert row.rtn_error == pytest.approx(rtn_error, 0.1 if name == "a" else 1e-3)
-
-
-def test_unit_tokens_count_alike_and_padding_not_at_all():
-    unit, error = normal(0, 9, 32), normal(1, 9, 32)
-    unit /= np.sqrt(np.square(unit).mean(1, keepdims=True))
-    sizes = np.float32([0, *10.0 ** np.arange(-4, 4)])[:, None]
-    traced = Tracer(lambda params, x: x @ params["w"]).trace({"w": unit.T}, Inputs((unit,), {}))
-    tokens = statistics.Tokens("dense", traced.weights.by_leaf()["w"], are_unit=True)
-    x, floats = [sizes * unit], [sizes * (unit + error)]
-    moments = statistics.add_moments(tokens, statistics.no_moments(1, 32), x)
-    drift = statistics.add_drift(tokens, statistics.no_drift(1, 32, 32, False), x, floats, None)
-    np.testing.assert_allclose(moments.strips[0][0], unit[1:].T @ unit[1:], atol=1e-4)
-    np.testing.assert_allclose(drift.sums[0], error[1:].T @ unit[1:], atol=1e-4)
-    np.testing.assert_array_equal(moments.absmax[0], abs(x[0]).max(0))
 
 
 @pytest.mark.parametrize("projected", [False, True])
