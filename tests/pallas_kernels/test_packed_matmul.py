@@ -31,7 +31,7 @@ def operands(shape, outputs, scale_shape, grid, asymmetric, dtype="float32"):
         ((1, 576), 70, (70, 9), INT4, False),
         ((2, 3, 1152), 33, (33, 12), INT4, True, "bfloat16"),
         ((270, 576), 260, (260, 1), INT8, False),
-        ((100, 2688), 2800, (2800, 21), INT4, False),
+        ((70, 640), 8000, (8000, 5), INT4, False),
         ((5, 640), 7, (7, 20), INT8, True, "bfloat16"),
         ((8,), 1, (1, 1), INT4, False),
         ((3, 24), 9, (1, 1), INT8, False),
