@@ -104,7 +104,7 @@ def fake_quantize(
 ) -> tuple[CompressedModule, dict[str, Any]]:
     """Adds learned quantizers to a module, as `jaxcomp.fake_quantize` does.
 
-    `variables["params"]` becomes `{"model": ..., "quant": ...}`.
+    `variables["params"]` becomes `{"model": ..., "quant": ...}`. `start` takes variables.
 
     Examples:
       >>> model, variables = jaxcomp.linen.fake_quantize(model, variables, x)
@@ -112,6 +112,8 @@ def fake_quantize(
     """
     apply, tree = _function(module), _to_tree(variables)
     options = _tracing(variables, kwargs, **options)
+    if options.get("start") is not None:
+        options["start"] = _to_tree(options["start"])
     return _wrap(*training.fake_quantize(apply, tree, *inputs, **options))
 
 

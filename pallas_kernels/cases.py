@@ -40,9 +40,10 @@ class Case(NamedTuple):
 
 def awkward() -> Iterator[Case]:
     """Sizes that fill no tile, and are small enough to interpret."""
-    yield _fake_quant("linear", (37, 130), "bfloat16", per_channel=False)
-    yield _fake_quant("non-linear", (131, 270), "float32", per_channel=True)
-    yield _fake_quant("LSQ", (45, 70), "float32", per_channel=True)
+    yield _fake_quant("linear", (37, 130), "bfloat16", "tensor")
+    yield _fake_quant("non-linear", (131, 270), "float32", "channel")
+    yield _fake_quant("LSQ", (45, 70), "float32", "channel")
+    yield _fake_quant("LSQ", (45, 7, 48), "float32", "group")
     yield _gptq_block(27, 300, INT4)
     yield _gptq_block(16, 260, FP8)
     yield _gptq_block(16, 260, IQ4)
@@ -53,9 +54,10 @@ def awkward() -> Iterator[Case]:
 
 def working() -> Iterator[Case]:
     """Sizes from large models, which outgrow a device's cache and outlast a call's dispatch."""
-    yield _fake_quant("linear", (8192, 4096), "bfloat16", per_channel=False)
-    yield _fake_quant("non-linear", (4096, 4096), "float32", per_channel=True)
-    yield _fake_quant("LSQ", (8192, 4096), "bfloat16", per_channel=False)
+    yield _fake_quant("linear", (8192, 4096), "bfloat16", "tensor")
+    yield _fake_quant("non-linear", (4096, 4096), "float32", "channel")
+    yield _fake_quant("LSQ", (8192, 4096), "bfloat16", "tensor")
+    yield _fake_quant("LSQ", (8192, 32, 128), "float32", "group")
     yield _gptq_block(64, 14336, INT4)
     yield _packed_matmul((1, 8192, 28672), "bfloat16", 128, INT4)
     yield _packed_matmul((64, 8192, 28672), "bfloat16", 128, INT4)
@@ -63,7 +65,7 @@ def working() -> Iterator[Case]:
     yield from _bucket_codes(2**19, 4)
 
 
-def _fake_quant(kind: str, shape: Shape, dtype: str, per_channel: bool) -> Case:
+def _fake_quant(kind: str, shape: Shape, dtype: str, per: str) -> Case:
     scalars = {"linear": (7 * _STEP,), "non-linear": ((7 * _STEP) ** 2, 0.5), "LSQ": (0.0,)}[kind]
     op: Any = functools.partial(lsq, ends=(-8, 7)) if kind == "LSQ" else fake_quant
 
@@ -73,14 +75,15 @@ def _fake_quant(kind: str, shape: Shape, dtype: str, per_channel: bool) -> Case:
         codes = jax.random.randint(keys[0], shape, -9, 9)
         x = _STEP * (codes + jax.random.uniform(keys[1], shape, minval=0.1, maxval=0.4))
         x = x * abs(x) if kind == "non-linear" else x
-        own = (jnp.full(shape[-1:] * per_channel, value) for value in (_STEP, *scalars))
+        sizes = {"tensor": (), "channel": shape[-1:], "group": (*shape[:-1], 1)}[per]
+        own = (jnp.full(sizes, value) for value in (_STEP, *scalars))
         return x.astype(dtype), jax.random.uniform(keys[2], shape).astype(dtype), *own
 
     def both_passes(x: jax.Array, cotangent: jax.Array, *scalars: jax.Array, **options: Any) -> Any:
         out, pullback = jax.vjp(functools.partial(op, **options), x, *scalars)
         return out, pullback(cotangent)
 
-    size = f"{dtype}{list(shape)}, per {'channel' if per_channel else 'tensor'}"
+    size = f"{dtype}{list(shape)}, per {per}"
     return Case(f"fake_quant, {kind}, both passes", size, operands, both_passes, 2e-3)
 
 

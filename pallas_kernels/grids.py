@@ -75,12 +75,19 @@ class Grid:
         if not self.floating:
             return rint(value)
         # Not a cast: an A100 has none, and XLA may drop a cast that is undone at once.
+        step = self.spacing(value)
+        return rint(value / step) * step
+
+    def spacing(self, value: jax.Array) -> jax.Array | float:
+        """How far the grid's values lie apart near these. For a table, that is its least gap."""
+        if self.levels is not None:
+            return float(np.diff(self.levels).min())
+        if not self.floating:
+            return 1.0
         exponent = jax.lax.bitcast_convert_type(value, jnp.int32) & _EXPONENT
         _, least_normal, steps = _FLOATS[self.bits]
-        step = (
-            jnp.maximum(jax.lax.bitcast_convert_type(exponent, jnp.float32), least_normal) / steps
-        )
-        return rint(value / step) * step
+        power = jax.lax.bitcast_convert_type(exponent, jnp.float32)
+        return jnp.maximum(power, least_normal) / steps
 
     def encode(
         self, value: jax.Array, scale: jax.Array, zero: jax.Array, rint: Rounding = jnp.rint

@@ -20,7 +20,7 @@ from jaxcomp.graph.pruning.narrow import Kept
 from jaxcomp.graph.pruning.union_find import Components
 from jaxcomp.graph.trace import Apply, Graph, Value, trace
 from jaxcomp.graph.wrapped import wrapped_by
-from jaxcomp.numerics import learned
+from jaxcomp.numerics import learned, learned_format
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels.backend import Implementation
 from pallas_kernels.sharding import replicated
@@ -47,6 +47,11 @@ def read_quantizers(tree: PyTree) -> Quantizers:
 
 def in_role(quantizers: Quantizers, role: str) -> dict[str, dict[str, jax.Array]]:
     return {layer: roles[role] for layer, roles in quantizers.items() if role in roles}
+
+
+def with_formats(quantizers: Quantizers) -> dict[str, dict[str, jax.Array]]:
+    """The scalars of the weights that are trained in a serving format."""
+    return {n: own for n, own in in_role(quantizers, "w").items() if learned_format.has_format(own)}
 
 
 class Analysis(NamedTuple):
@@ -110,10 +115,14 @@ class Compressed:
             )
             for layer, scalars in in_role(self.split(params)[1], "x").items()
         }
-        arrays = paths.packed(self._gathered(params)[0])
-        direct = {
-            name: array for name, array in arrays.items() if array.rows or array.input_rounding
+        weights, quantizers = self._gathered(params)
+        direct: dict[str, QuantizedArray | packed.InTraining] = {
+            name: x for name, x in paths.packed(weights).items() if x.rows or x.input_rounding
         }
+        leaves = paths.flatten(weights)
+        for name, scalars in with_formats(quantizers).items():
+            if rounding := learned_format.rounding(scalars, leaves[name].dtype):
+                direct[name] = packed.InTraining(learned_format.Layout.of(scalars).rows, rounding)
         return self.run(self.dense(params), Inputs(args, kwargs), hooks, direct=direct)
 
     def __repr__(self) -> str:
@@ -168,7 +177,7 @@ class Compressed:
         inputs: Inputs,
         hooks: Mapping[str, Hook],
         remat: bool = True,
-        direct: Mapping[str, QuantizedArray] | None = None,
+        direct: packed.Direct | None = None,
     ) -> Any:
         """Calls the model on dense weights, and passes some layers' inputs through hooks.
 

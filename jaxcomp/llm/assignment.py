@@ -11,7 +11,7 @@ from jaxcomp.llm.io.writer import Writer
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.options import JobOptions
 from jaxcomp.llm.progress import LOG
-from jaxcomp.numerics import schemes
+from jaxcomp.numerics import catalog, schemes
 from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq import rules
 from jaxcomp.ptq.recipe import Recipe
@@ -100,7 +100,7 @@ def _alike(own: Choice, shared: Choice) -> Choice:
     """Gives a layer the format that also fits those which are fused with it."""
     if shared.note is None or shared.format == own.format:
         return own._replace(format=shared.format)
-    outcome = "float" if shared.format is None else rules.label(shared.format)
+    outcome = "float" if shared.format is None else catalog.label(shared.format)
     return Choice(shared.format, f"a layer that is fused with it does not fit, so it is {outcome}")
 
 
@@ -112,7 +112,7 @@ def _of_table(spec: Spec, kind: type[Writer], name: str, scheme: Format) -> Form
     if kind.copies(spec, name) > 1:  # Twice 8 bits would save nothing.
         LOG.info("No engine ties a head to a packed embedding, so the table is stored twice.")
         bits = _EMBEDDING_BITS
-    return next((x for x in fitting if x.grid.bits >= bits), rules.parse(menu[-1]))
+    return next((x for x in fitting if x.grid.bits >= bits), catalog.parse(menu[-1]))
 
 
 def _with_partners(ruled: dict[str, Rule], fused: list[tuple[str, ...]]) -> dict[str, Rule]:
@@ -134,7 +134,7 @@ def _with_partners(ruled: dict[str, Rule], fused: list[tuple[str, ...]]) -> dict
 
 @functools.cache
 def _nearest(scheme: str, inputs: int) -> Format | None:
-    return rules.nearest(rules.parse(scheme), inputs).format
+    return rules.nearest(catalog.parse(scheme), inputs).format
 
 
 def _menus(spec: Spec, kind: type[Writer], free: list[str], widths: Mapping[str, int]) -> Menus:

@@ -24,6 +24,7 @@ WINDOWS = 32
 FILES = "plain text, or of records in JSON, JSON Lines, CSV, TSV or Parquet"
 _COLUMN = "the field of a record that holds its text, chat or tokens"
 _LAST_SEED = 2**31 - 1
+_TUNE_STEPS = 128
 _DEFAULT_SCHEMES = {"compressed-tensors": "w4a16", "gguf": "q4_k"}
 _SIZE = re.compile(r"(\d*\.?\d+) ?(?:([KMGT])(i?)B|B)", re.IGNORECASE)
 
@@ -87,6 +88,12 @@ class JobOptions(CommonOptions, RecipeOptions):
     kv_cache: str | None = described(
         None, "store static scales for a key-value cache of this type", choices=("fp8",)
     )
+    tune: bool = described(
+        False, "then tune each block's codes and scales by gradient, against the float model"
+    )
+    tune_steps: int | None = described(
+        None, f"the steps for each block (default: {_TUNE_STEPS})", "N", least=1
+    )
     calibration: Text | None = described(
         None, f"the text to calibrate on: a file of {FILES} (default: the model writes it)", "FILE"
     )
@@ -128,6 +135,13 @@ class JobOptions(CommonOptions, RecipeOptions):
             object.__setattr__(self, "rules", tuple(self.rules))  # It may be an iterator.
         if self.size is not None:
             object.__setattr__(self, "size", parse_size(self.size, option("size")))
+        if self.tune_steps is not None and not self.tune:
+            raise ValueError(f"{option('tune_steps')} needs {option('tune', True)}.")
+        if self.tune and self.layer_parallel:
+            raise ValueError(
+                f"{option('tune', True)} makes up for the errors of earlier blocks, so it does "
+                f"not go with {option('layer_parallel', True)}."
+            )
         if self.format not in (None, *_DEFAULT_SCHEMES):
             known = " or ".join(_DEFAULT_SCHEMES)
             raise ValueError(f"Unknown format {self.format!r}. Choose {known}.")
@@ -154,6 +168,10 @@ class JobOptions(CommonOptions, RecipeOptions):
     @property
     def default_scheme(self) -> str:
         return _DEFAULT_SCHEMES[self.output]
+
+    @property
+    def tuning(self) -> int:
+        return self.tune * (self.tune_steps or _TUNE_STEPS)
 
     @property
     def has_target(self) -> bool:

@@ -129,7 +129,8 @@ class Report:
         yield (
             f"Wrote {written}: {len(self.layers)} layers "
             f"in {'mixed schemes' if is_mixed else first} by "
-            f"{settings['method']}, {display.megabytes(self.bytes)} from "
+            f"{settings['method']}{' and tuning' * ('tune' in settings)}, "
+            f"{display.megabytes(self.bytes)} from "
             f"{display.megabytes(self.original_bytes)}."
         )
         if is_mixed:

@@ -229,16 +229,18 @@ class Job:
         """How many tokens a device takes at a time.
 
         An accelerator takes as many as fit in a fixed room. A memory limit plays no part, since
-        the order of sums, and so the result's bytes, must not depend on it.
+        the order of sums, and so the result's bytes, must not depend on it. A step of tuning
+        takes one batch, and gains more from many small ones.
         """
         if (platform := self.machine.platform) == "cpu":
-            return batching.TOKENS
+            return batching.TOKENS // (2 if self.recipe.tune else 1)
         size = self.working_dtype.itemsize
         each = max(
             block.forward_bytes(self.length, size, platform, self.shards)
             for block in self.config.blocks
         )
-        return min(max(_FORWARD_BYTES // each, batching.TOKENS), _MOST_BATCH_TOKENS)
+        tokens = min(max(_FORWARD_BYTES // each, batching.TOKENS), _MOST_BATCH_TOKENS)
+        return tokens // (4 if self.recipe.tune else 1)
 
     @property
     def openings(self) -> int:
@@ -253,12 +255,19 @@ class Job:
 
     def correction_share(self, tokens: int) -> float:
         """The share of this many calibration tokens that the float model also runs on."""
+        if self.recipe.tune:
+            return 1.0
         if not self.recipe.correction or not tokens:
             return 0.0
         least = _CORRECTED_PER_INPUT * max(layer.inputs for layer in self.chosen.values())
         return min(max(_LEAST_CORRECTED_SHARE, least / tokens), 1.0)
 
+    @property
+    def keeps_inputs(self) -> bool:
+        """Whether a block's inputs are still needed once it is solved."""
+        return self.layer_parallel or self.recipe.tune > 0
+
     def token_bytes(self, streams: int) -> int:
         """The most that one token's activations take while they wait, in this many models."""
         width = max(block.waiting_width(streams) for block in self.config.blocks)
-        return self.working_dtype.itemsize * (width + self.layer_parallel * self.config.width)
+        return self.working_dtype.itemsize * (width + self.keeps_inputs * self.config.width)

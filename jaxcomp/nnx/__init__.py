@@ -160,12 +160,14 @@ def _wrap(module: nnx.Module, apply: Apply, params: Any) -> Any:
 def fake_quantize(module: nnx.Module, *inputs: Any, **options: Any) -> CompressedModule:
     """Adds learned quantizers to a module, as `jaxcomp.fake_quantize` does.
 
-    The quantizers' scalars are `nnx.Param`s of the result.
+    The quantizers' scalars are `nnx.Param`s of the result. `start` takes a module.
 
     Examples:
       >>> model = jaxcomp.nnx.fake_quantize(model, x)
       >>> optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
     """
+    if options.get("start") is not None:
+        options["start"] = _pair(options["start"])[1]
     return _wrap(module, *training.fake_quantize(*_pair(module), *inputs, **options))
 
 

@@ -40,15 +40,27 @@ class InputRounding:
         if self.grid is not None:
             if self.group_size is not None:
                 x = x.reshape(*x.shape[:-1], -1, self.group_size)
-            step = self._step(abs(x).max(-1, keepdims=True), self.grid)
-            x = self.grid.nearest(x / step) * step
+            x = straight_through(x, self._rounded(jax.lax.stop_gradient(x), self.grid))
         return x.astype(tokens.dtype).reshape(tokens.shape)
+
+    def _rounded(self, x: jax.Array, grid: Grid) -> jax.Array:
+        step = self._step(abs(x).max(-1, keepdims=True), grid)
+        return grid.nearest(x / step) * step
 
     def _step(self, peak: jax.Array, grid: Grid) -> jax.Array:
         if self.scale is None:
             return mx_scale(peak) if grid == FP4 else scales.symmetric_scale(peak, grid, peak.dtype)
         unit = self.scale.astype(peak.dtype)
         return unit if self.group_size is None else unit * nv_scale(peak / FP4.high / unit)
+
+
+@jax.custom_jvp
+def straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
+    """Returns `rounded`, with the gradient of `x`."""
+    return rounded
+
+
+straight_through.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
 def mx_scale(peak: jax.Array) -> jax.Array:

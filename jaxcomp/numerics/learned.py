@@ -1,14 +1,15 @@
-"""What both kinds of learned quantizer do. Their scalars tell which kind they are."""
+"""What all kinds of learned quantizer do. Their scalars tell which kind they are."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxcomp.numerics import bits_leaf, learned_bits, learned_step
+from jaxcomp.numerics import bits_leaf, learned_bits, learned_format, learned_step
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS, Scalars
 from jaxcomp.numerics.quantized_array import QuantizedArray, from_codes
 from pallas_kernels.backend import Implementation
+from pallas_kernels.sharding import replicated
 
 
 def learns_bits(scalars: Scalars) -> bool:
@@ -17,6 +18,8 @@ def learns_bits(scalars: Scalars) -> bool:
 
 def following(weight: jax.Array, scalars: Scalars) -> dict[str, jax.Array]:
     """Returns a weight's scalars, with the grid widened if the weight has outgrown it."""
+    if learned_format.has_format(scalars):
+        return learned_format.following(weight, scalars)
     return (learned_bits if learns_bits(scalars) else learned_step).following(weight, scalars)
 
 
@@ -45,6 +48,8 @@ def quantize_weight(
 ) -> jax.Array:
     if learns_bits(scalars):
         return learned_bits.quantize(weight, scalars, True, implementation)
+    if learned_format.has_format(scalars):
+        return learned_format.quantize(weight, scalars, implementation)
     return learned_step.quantize(weight, scalars, False, implementation)
 
 
@@ -60,13 +65,24 @@ def bits_of(scalars: Scalars, signed: bool) -> int:
     """Returns the number of bits that the codes need."""
     if learns_bits(scalars):
         return int(learned_bits.whole_bits(bits_leaf.read(scalars["bits"]), signed))
+    if learned_format.has_format(scalars):
+        return learned_format.Layout.of(scalars).format.grid.bits
     return learned_step.Codes.of(scalars).bits
 
 
 def to_packed(weight: jax.Array, scalars: Scalars) -> QuantizedArray:
     """Returns the packed array that dequantizes to `quantize_weight(weight, scalars)`."""
+    if learned_format.has_format(scalars):
+        _require_finite((weight, dict(scalars)))
+        if not learned_format.is_in_order(scalars):
+            raise ValueError("its inputs are pruned, so call shrink first")
+        return learned_format.to_packed(*jax.tree.map(replicated, (weight, dict(scalars))))
     encode = learned_bits.codes_and_step if learns_bits(scalars) else learned_step.codes_and_step
     codes, step = encode(weight, dict(scalars))
-    if not jnp.isfinite(codes * step).all():
-        raise FloatingPointError("the weight or its quantizer is not finite")
+    _require_finite(codes * step)
     return from_codes(codes, step, weight.dtype)
+
+
+def _require_finite(tree: Any) -> None:
+    if not all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
+        raise ValueError("the weight or its quantizer is not finite")

@@ -28,6 +28,12 @@ def as_rows(array: jax.Array, rows: Sequence[int]) -> jax.Array:
     return moved.reshape(*moved.shape[: len(rows)], -1)
 
 
+def from_rows(matrix: jax.Array, rows: Sequence[int], shape: Sequence[int]) -> jax.Array:
+    """The reverse, for an array of this shape."""
+    order = _order(len(shape), rows)
+    return matrix.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["words", "scale", "zero", "_inputs"],
@@ -90,22 +96,18 @@ class QuantizedArray:
 
     def codes(self) -> jax.Array:
         """Returns the signed codes in `shape`, as int32 or float8_e4m3fn."""
-        return self._from_rows(self._row_codes())
+        return from_rows(self._row_codes(), self.rows, self.shape)
 
     def dequantize(self) -> jax.Array:
         """Returns the dense array, with any smoothing undone."""
         values = reference.to_values(self._row_codes(), *self.scales.expand(self._grid))
         if self._inputs is not None and (smoothing := self._inputs.smoothing) is not None:
             values /= jnp.expand_dims(smoothing, range(smoothing.ndim - 1, values.ndim - 1))
-        return self._from_rows(values.astype(self.dtype))
+        return from_rows(values.astype(self.dtype), self.rows, self.shape)
 
     def _row_codes(self) -> jax.Array:
         length = math.prod(size for axis, size in enumerate(self.shape) if axis not in self.rows)
         return reference.to_codes(self.words, self._grid, length)
-
-    def _from_rows(self, matrix: jax.Array) -> jax.Array:
-        order = _order(len(self.shape), self.rows)
-        return matrix.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
 @functools.partial(

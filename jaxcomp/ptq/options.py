@@ -174,11 +174,17 @@ class RecipeOptions:
     )
     damping: float | None = described(
         None,
-        "what is added to the Hessian's diagonal, as a share of its mean (default: 0.01; in FP4 "
-        "and GGUF's types 0.2, or 0.6 with smoothing, and more for few tokens)",
+        "what is added to the Hessian's diagonal, as a share of its mean (default: 0.01, or "
+        "0.1 for a job that tunes; in FP4 and GGUF's types 0.2, or 0.6 with smoothing, and "
+        "more for few tokens)",
         "D",
     )
 
     @property
     def default_scheme(self) -> str:
         return "w4a16"
+
+    @property
+    def tuning(self) -> int:
+        """The steps for each block."""
+        return 0

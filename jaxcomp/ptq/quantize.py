@@ -18,6 +18,7 @@ from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.layers.weights import Weights
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
+from jaxcomp.numerics import catalog
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.ptq import engine, marking, padding, rules, sharding
 from jaxcomp.ptq.engine import Batch
@@ -172,7 +173,7 @@ def _log_groups(recipe: Recipe, choices: Mapping[str, Choice]) -> None:
     """Says which group sizes were chosen, if the user gave none."""
     layers = collections.defaultdict(list)
     for name, (format_, _) in choices.items():
-        if format_ is not None and format_.name == recipe.scheme and rules.is_open(recipe.format):
+        if format_ is not None and format_.name == recipe.scheme and catalog.is_open(recipe.format):
             layers[format_.group_size or "all"].append(name)
     parts = (
         f"{size} inputs for {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Literal
 
-from jaxcomp.numerics import schemes
+from jaxcomp.numerics import catalog, schemes
+from jaxcomp.numerics.catalog import GROUP_SIZES
 from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq import rules
 from jaxcomp.ptq.options import RecipeOptions
-from jaxcomp.ptq.rules import GROUP_SIZES, Rule
+from jaxcomp.ptq.rules import Rule
 from jaxcomp.spelling import option
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation
@@ -16,7 +17,7 @@ from pallas_kernels.grids import FP8
 
 CORRECTION = 0.5
 SMOOTH = 0.5
-DAMPING = 0.01
+DAMPING, _TUNED_DAMPING = 0.01, 0.1
 _SMOOTHED = "w8a8", "nvfp4", "mxfp4"
 # The kinds of scheme whose groups have 32 inputs at most.
 _SMALL_GROUPS = "nvfp4", "mxfp4", "gguf"
@@ -35,6 +36,7 @@ class Recipe:
 
     Attributes:
       prior: what is added to the damping, for each input of a layer per token that it saw.
+      tune: the steps for which a language model's job tunes each block, once it is solved.
     """
 
     scheme: str
@@ -48,10 +50,13 @@ class Recipe:
     implementation: Implementation | None
     rules: tuple[Rule, ...] = ()
     prior: float = 0
+    tune: int = 0
 
     @classmethod
     def of(cls, options: RecipeOptions, implementation: Implementation | None = None) -> "Recipe":
-        format_ = rules.named(options.default_scheme if options.scheme is None else options.scheme)
+        format_ = catalog.named(
+            options.default_scheme if options.scheme is None else options.scheme
+        )
         method, group_size, fast = options.method, options.group_size, options.fast
         correction, smooth, damping = options.correction, options.smooth, options.damping
         if method not in ("gptq", "rtn"):
@@ -71,10 +76,10 @@ class Recipe:
         prior, smooth = 0.0, SMOOTH * (format_.name in _SMOOTHED) if smooth is None else smooth
         if damping is None and _has_small_groups(format_):
             damping, prior = _SMOOTHED_DAMPING if smooth else _HEAVY_DAMPING, _HEAVY_PRIOR
-        damping = DAMPING if damping is None else damping
+        damping = (_TUNED_DAMPING if options.tuning else DAMPING) if damping is None else damping
         if not 0 < damping <= 1:
             raise ValueError(f"{option('damping')} must be above 0 and at most 1, not {damping}.")
-        rules.grouped(format_, group_size)
+        catalog.grouped(format_, group_size)
         backend.check_name(implementation)
         # In float8 most inherited error is the rounding of inputs. A shift only fits that noise.
         corrects = gptq and not fast and format_.grid != FP8
@@ -90,18 +95,21 @@ class Recipe:
             implementation=implementation,
             rules=rules.read(options.rules),
             prior=prior,
+            tune=options.tuning,
         )
 
     @property
     def format(self) -> Format:
         """That of the layers which no rule names. Its group size may still be open."""
-        return rules.grouped(rules.named(self.scheme), self.group_size)
+        return catalog.grouped(catalog.named(self.scheme), self.group_size)
 
     @property
     def needs_data(self) -> bool:
         formats = self.format, *(rule.format for rule in self.rules)
         calibrated = any(each.calibrates_inputs for each in formats)
-        return self.method == "gptq" or self.search or self.smooth > 0 or calibrated
+        return (
+            self.method == "gptq" or self.search or self.smooth > 0 or calibrated or self.tune > 0
+        )
 
     @property
     def smooths_by_rms(self) -> bool:
@@ -111,7 +119,7 @@ class Recipe:
     @property
     def takes_group_size(self) -> bool:
         """Whether it has groups whose size the scheme does not fix."""
-        return rules.is_open(rules.named(self.scheme)) and self.group_size != "channel"
+        return catalog.is_open(catalog.named(self.scheme)) and self.group_size != "channel"
 
     def for_layers(self, inputs: Mapping[str, int]) -> "Recipe":
         """Chooses or checks one group size for all, given each layer's number of inputs."""

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 from jaxcomp.graph import paths
 from jaxcomp.graph.layers.matmul import ROUTED, Product
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.numerics import quantized_array
+from jaxcomp.numerics import catalog, quantized_array
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
-from jaxcomp.ptq import fallbacks, layouts, rules, sharding, smoothing, stacks, statistics
+from jaxcomp.ptq import fallbacks, layouts, sharding, smoothing, stacks, statistics
 from jaxcomp.ptq.experts import ExpertStatistics
 from jaxcomp.ptq.gptq import Rounded
 from jaxcomp.ptq.layouts import Layer
@@ -216,7 +216,7 @@ class Solver:
         remarks: tuple[str | None, ...],
     ) -> Iterator[LayerReport]:
         """Yields a row for each matrix of the layer at this `place` among those solved."""
-        errors, scheme = solved.outcome.errors, rules.label(self._format(key))
+        errors, scheme = solved.outcome.errors, catalog.label(self._format(key))
         for member, fallback in enumerate(solved.fallbacks):
             name = self._label(key, member) if solved.fallbacks[1:] else self._label(key)
             seen = None if tokens is None else int(tokens[member])

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple, Protocol
 
 import jax
 
-Stream = Literal["quantized", "float"]
+# "kept" is a copy of the quantized model's inputs, for work after the engine's.
+Stream = Literal["quantized", "float", "kept"]
 QUANTIZED: tuple[Stream, ...] = ("quantized",)
 BOTH: tuple[Stream, ...] = ("quantized", "float")
 

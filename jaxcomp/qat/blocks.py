@@ -16,6 +16,7 @@ class Blocks:
     Each family's groups are sorted by score, lowest first, and cut into blocks. Ten channels with
     `multiple=4` give blocks of 2, 4 and 4, so the layer can end with 10, 8 or 4. The last block is
     never pruned. In a scan, a block holds those places of every step, which keeps steps equal.
+    Where the groups have `stops`, blocks end only at those.
 
     Args:
       groups: those of the model.
@@ -24,7 +25,8 @@ class Blocks:
 
     Attributes:
       removable: [groups + 1] booleans, one choice of groups that prunes as much as is allowed.
-      runs: by family, the groups that a full block takes from one layer.
+      runs: by family, the most groups that a block takes from one layer.
+      ends: by family, the numbers of groups that a layer can end with.
     """
 
     def __init__(self, groups: Grouping, multiple: int, cap: float) -> None:
@@ -35,14 +37,19 @@ class Blocks:
         allowed: list[bool] = []
         families: list[int] = []
         self.runs: list[int] = []
+        self.ends: list[np.ndarray] = []
+        limits = dict(enumerate(groups.stops))
         sizes = [family.size for family in groups.families]
         layout = zip([*sizes, 1], [*groups.depths, 1], [*groups.channels, 1], strict=True)
         for family, (size, depth, channels) in enumerate(layout):
             width, run = size // depth, multiple // math.gcd(multiple, channels)
-            self.runs.append(run)
-            behind = np.arange(width)[::-1] // run
-            left = np.arange(behind[0] + 1)[::-1] * run
-            rows += [len(allowed) + behind[0] - behind] * depth
+            stops = limits.get(family) or range(width)
+            left = np.array(sorted({0, *(n for n in stops if n < width and n % run == 0)}))
+            left = left[::-1]
+            counts = -np.diff(left, prepend=width)
+            self.runs.append(int(counts[:-1].max(initial=run)))
+            self.ends.append(np.append(width, left[:-1]))
+            rows += [len(allowed) + np.repeat(np.arange(len(left)), counts)] * depth
             allowed += list((left > 0) & (width - left <= cap * width + 1e-9))
             families += [family] * len(left)
         self._row = np.repeat(np.arange(len(rows)), list(map(len, rows)))

@@ -36,7 +36,7 @@ def for_weights(
                 raise ValueError(f"{name} is reshaped before use, so it has no axis of channels.")
             apart = apart | channels
         axes = tuple(set(range(weight.ndim)) - apart) if apart else None
-        absmax = _absmax(weight, axis=axes, keepdims=axes is not None)
+        absmax = absmax_of(weight, axis=axes, keepdims=axes is not None)
         if isinstance(quantizer, LSQ):
             return absmax, learned_step.for_weight(_at(quantizer, name in edges), weight, axes)
         return absmax, learned_bits.initial_scalars(quantizer, absmax)
@@ -44,7 +44,7 @@ def for_weights(
     leaves = paths.flatten(params)
     found = jax.jit(lambda weights: list(map(start, layers, weights)))([leaves[n] for n in layers])
     for name, (absmax, _) in zip(layers, found, strict=True):
-        _check(absmax, f"The weight {name}")
+        check_finite(absmax, f"The weight {name}")
     return {name: scalars for name, (_, scalars) in zip(layers, found, strict=True)}
 
 
@@ -57,7 +57,7 @@ def for_inputs(
     edges: Collection[str],
 ) -> ByLayer:
     def start(name: str, seen: list[jax.Array]) -> tuple[jax.Array, dict[str, jax.Array]]:
-        absmax = functools.reduce(jnp.maximum, map(_absmax, seen))
+        absmax = functools.reduce(jnp.maximum, map(absmax_of, seen))
         if isinstance(quantizer, LearnedBits):
             return absmax, learned_bits.initial_scalars(quantizer, absmax)
         values = jnp.concatenate([replicated(x).ravel() for x in seen])
@@ -78,7 +78,7 @@ def for_inputs(
 
     found = measure(params, example.arrays())
     for name, (absmax, _) in zip(layers, found, strict=True):
-        _check(absmax, f"The input of {name}")
+        check_finite(absmax, f"The input of {name}")
         if _is_known(absmax) and absmax == 0:
             message = f"The input of {name} is all zero on the example, so its range starts at 1."
             warnings.warn(message, stacklevel=3)
@@ -95,11 +95,11 @@ def _is_known(array: jax.Array) -> bool:
     return not isinstance(array, jax.core.Tracer)
 
 
-def _check(absmax: jax.Array, what: str) -> None:
+def check_finite(absmax: jax.Array, what: str) -> None:
     if _is_known(absmax) and not np.isfinite(hosts.whole(absmax)).all():
         raise ValueError(f"{what} holds a NaN or an infinity.")
 
 
-def _absmax(x: jax.Array, **options: Any) -> jax.Array:
+def absmax_of(x: jax.Array, **options: Any) -> jax.Array:
     # A reduction may skip NaN, so it is turned into an infinity first.
     return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(**options).astype(jnp.float32)

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 
 from jaxcomp.graph.compressed import Quantizers, in_role
 from jaxcomp.graph.pruning.groups import Grouping, full_widths
-from jaxcomp.numerics import learned
+from jaxcomp.numerics import learned, learned_format
 from jaxcomp.numerics.counts import row_bytes
+from jaxcomp.numerics.learned_bits import Scalars
 from jaxcomp.qat.slots import Slots
 
 Unit = Literal["macs", "bops", "bytes"]
@@ -25,7 +26,7 @@ class Meter:
         self, unit: Unit, groups: Grouping, quantizers: Quantizers, slots: Slots | None
     ) -> None:
         self._unit, self._costs, self._quantizers = unit, groups.costs, quantizers
-        self._full = full_widths(groups)
+        self._full, self._shapes = full_widths(groups), groups.shapes
         self._position = {name: i for i, name in enumerate(self._costs.layers)}
         # By layer, the bits of its weight and of its input.
         self._float = np.array([c.float_bits for c in self._costs.layers.values()], np.float32)
@@ -58,20 +59,37 @@ class Meter:
         return (sizes * np.array([leaf.itemsize for leaf in leaves], np.float32)).sum()
 
     def _bytes(self, widths: jax.Array, bits: jax.Array) -> jax.Array:
-        """A packed weight has a float32 scale for each row, and each row fills whole words."""
+        """Each row of a packed weight fills whole words, and has a float32 scale or a format's."""
         packed = in_role(self._quantizers, "w")
-        rows, lengths = [], []
+        rows, lengths, scales = [], [], []
         for name, scalars in packed.items():
-            shape = max((scalar.shape for scalar in scalars.values()), key=math.prod)
-            apart = {axis for axis, size in enumerate(shape) if size > 1}
+            apart, *sizes = self._scales(name, scalars)
             axes = self._costs.leaves[name].axes
             rows.append([axis for i, axis in enumerate(axes) if i in apart])
             lengths.append([axis for i, axis in enumerate(axes) if i not in apart])
+            scales.append(sizes)
         layers = np.array([self._position[name] for name in packed], int)
-        codes = row_bytes(self._costs.products(widths, lengths), bits[layers], _ceil)
+        length, (by_row, by_weight) = self._costs.products(widths, lengths), _columns(scales)
+        codes = row_bytes(length, bits[layers], _ceil)
         for_inputs = sum(len(roles.get("x", ())) for roles in self._quantizers.values())
-        weights = (self._costs.products(widths, rows) * (codes + 4)).sum()
+        weights = (self._costs.products(widths, rows) * (codes + by_row + by_weight * length)).sum()
         return weights + 4 * for_inputs + self._float_bytes(widths, packed)
+
+    def _scales(self, name: str, scalars: Scalars) -> tuple[Collection[int], float, float]:
+        """A weight's axes of rows, and the bytes of its scales for each row and for each weight."""
+        if not learned_format.has_format(scalars):
+            shape = max((scalar.shape for scalar in scalars.values()), key=math.prod)
+            return {axis for axis, size in enumerate(shape) if size > 1}, 4, 0
+        (format_, rows), shape = learned_format.Layout.of(scalars), self._shapes[name]
+        is_wide = self._costs.leaves[name].itemsize > 2
+        size = learned_format.scale_bytes(scalars, jnp.float32 if is_wide else jnp.bfloat16)
+        if format_.group_size is None:
+            return rows, size / math.prod(shape[axis] for axis in rows), 0
+        return rows, 0, size / math.prod(shape)
+
+
+def _columns(pairs: list[list[float]]) -> np.ndarray:
+    return np.array(pairs, np.float32).reshape(-1, 2).T
 
 
 def _ceil(x: jax.Array) -> jax.Array:

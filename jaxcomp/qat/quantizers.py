@@ -13,12 +13,13 @@ from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers.find import Layer, edge_layers
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.placement import sharding_like
+from jaxcomp.graph.pruning.groups import Groups, grouping_of
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.learned_bits import LearnedBits
 from jaxcomp.numerics.learned_step import LSQ
 from jaxcomp.numerics.quantized_array import QuantizedArray
-from jaxcomp.qat import calibration
+from jaxcomp.qat import calibration, regrouping, serving
 from pallas_kernels import backend
 from pallas_kernels.backend import Implementation
 
@@ -29,8 +30,10 @@ def fake_quantize(
     apply: Apply,
     params: PyTree,
     *inputs: Any,
-    weights: LearnedBits | LSQ | None = _DEFAULT,
+    weights: LearnedBits | LSQ | str | None = _DEFAULT,
     activations: LearnedBits | LSQ | None = None,
+    start: PyTree = None,
+    groups: Groups | None = None,
     exclude: str | Iterable[str] = (),
     kwargs: Mapping[str, Any] | None = None,
     state: Any = None,
@@ -42,8 +45,12 @@ def fake_quantize(
       apply: the model, `apply(params, *inputs, **kwargs)`.
       params: its parameters.
       *inputs: an example input. Activation quantizers are calibrated on it, so use real data.
-      weights: the quantizer for weights, or None.
-      activations: the quantizer for the input of each layer, or None.
+      weights: the quantizer for weights, or None. A scheme of `quantize`, such as "q4_k" or, with
+        a group size, "w4a16:64", trains the codes and scales that servers read.
+      activations: the quantizer for the input of each layer, or None. A scheme brings its own.
+      start: in place of `weights`, the packed params that `quantize` made of `params`. Training
+        starts from their formats, codes and scales. Packed `params` are their own start.
+      groups: from `find_groups`, if a model in a scheme with groups of inputs is to be pruned.
       exclude: patterns for layers that stay float, such as "Dense_0" or "head/*".
       kwargs: keyword arguments for `apply`. Calibrate an untrained BatchNorm in training mode.
       state: a mask over `params` that marks running state, such as BatchNorm's.
@@ -57,17 +64,27 @@ def fake_quantize(
       >>> sorted(params)
       ['model', 'quant']
     """
-    for name, quantizer in (("weights", weights), ("activations", activations)):
-        if not isinstance(quantizer, LearnedBits | LSQ | None):
-            raise TypeError(f"{name} takes LearnedBits(...), LSQ(...) or None, not {quantizer!r}.")
+    if not isinstance(weights, LearnedBits | LSQ | str | None):
+        raise TypeError(
+            f"weights takes LearnedBits(...), LSQ(...), a scheme or None, not {weights!r}."
+        )
+    if not isinstance(activations, LearnedBits | LSQ | None):
+        raise TypeError(
+            f"activations takes LearnedBits(...), LSQ(...) or None, not {activations!r}."
+        )
     if weights is None and activations is None:
         raise ValueError("weights and activations are both None, so there is nothing to quantize.")
     if activations and activations.per_channel:
         raise ValueError("per_channel is for weights. A layer's input has one range.")
     backend.check_name(implementation)
     model = as_compressed("fake_quantize", apply, params, state)
-    if model.quantized or paths.packed(params):
+    if model.quantized or (paths.packed(params) and weights is not _DEFAULT):
         raise ValueError("This model is already quantized.")
+    start = params if start is None and paths.packed(params) else start
+    if start is not None and weights is not _DEFAULT:
+        raise ValueError("start has its own formats, so it does not go with weights.")
+    if activations and (start is not None or isinstance(weights, str)):
+        raise ValueError("A scheme says how inputs are rounded, so leave out activations.")
 
     example = Inputs.example("fake_quantize", inputs, kwargs)
     analysis = model.analyse(params, example)
@@ -80,9 +97,16 @@ def fake_quantize(
 
     edges = edge_layers(analysis.graph, analysis.layers)
     quantizers: Quantizers = {}
-    if weights:
-        for name, scalars in calibration.for_weights(weights, params, layers, edges).items():
-            quantizers[name] = {"w": scalars}
+    if start is not None:
+        params, found = serving.from_packed(params, start, layers)
+        unquantized |= dict.fromkeys(layers.keys() - found.keys(), "it is float in start")
+    elif isinstance(weights, str):
+        found = serving.from_scheme(weights, params, analysis.graph, model.state, layers)
+    else:
+        found = calibration.for_weights(weights, params, layers, edges) if weights else {}
+    if groups is not None:
+        found = regrouping.prepared(grouping_of(groups), found)
+    quantizers |= {name: {"w": scalars} for name, scalars in found.items()}
     if activations:
         for name, layer in list(layers.items()):
             if reason := _float_input_reason(layer):
@@ -140,7 +164,7 @@ def pack(apply: Apply, params: PyTree) -> tuple[Apply, PyTree]:
         if "w" in roles:
             try:
                 array = learned.to_packed(leaves[name], roles.pop("w"))
-            except FloatingPointError as error:
+            except ValueError as error:
                 raise ValueError(f"Cannot pack {name}: {error}.") from None
             packed[name] = _placed(array, leaves[name])
     rest = {name: roles for name, roles in quantizers.items() if roles}
@@ -155,4 +179,5 @@ def _placed(array: QuantizedArray, weight: Any) -> QuantizedArray:
     def place(leaf: jax.Array) -> jax.Array:
         return jax.device_put(leaf, sharding_like(weight, leaf.shape, axes))
 
-    return jax.tree.map(place, array)
+    placed = jax.tree.map(place, array.with_input_rounding(None))
+    return placed.with_input_rounding(array.input_rounding)

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import optax
 
 from jaxcomp.graph.compressed import Quantizers
-from jaxcomp.numerics import bits_leaf, learned, learned_root
+from jaxcomp.numerics import bits_leaf, learned, learned_format, learned_root
 from jaxcomp.numerics.learned_step import Codes
 
 _RATE = 1e-2
 _MOST_HASTE = 40  # times the rate
+_FOR_FORMATS = 0.05  # The same. Their scales start out fitted, and each serves few weights.
+_TINY = 1e-37
 
 
 def default_optimizer(steps: int) -> optax.GradientTransformation:
@@ -26,6 +28,9 @@ def default_optimizer(steps: int) -> optax.GradientTransformation:
         directions: Any
         directions, state = adam.update(pulls, state)
         for layer, roles in logs.items():
+            if learned_format.has_format(roles.get("w", {})):
+                slow = jax.tree.map(lambda way: _FOR_FORMATS * way, directions[layer]["w"])
+                directions[layer]["w"] = slow
             if own := roles.get("x"):
                 key, top = "range", 1
                 if not learned.learns_bits(own):
@@ -81,7 +86,7 @@ def _by_kind(for_free: Any, for_positive: Any, *trees: Quantizers) -> Quantizers
 
 def _free(quantizers: Quantizers) -> Quantizers:
     """The scalars as their optimizer sees them, with the positive ones as logarithms."""
-    return _by_kind(jnp.copy, lambda x: jnp.log(jnp.abs(x)), quantizers)
+    return _by_kind(jnp.copy, lambda x: jnp.log(jnp.maximum(jnp.abs(x), _TINY)), quantizers)
 
 
 def init(optimizer: optax.GradientTransformation, quantizers: Quantizers) -> optax.OptState:

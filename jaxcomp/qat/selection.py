@@ -33,7 +33,7 @@ class Selector:
             raise ValueError(f"Give one budget, not {' and '.join(given)}.")
         self.unit: Any = next(iter(given), "sparsity")
         self._share = given.get(self.unit, 0.5)
-        self._groups, self._periods, self._blocks = groups, periods, blocks
+        self._groups, self._periods, self.blocks = groups, periods, blocks
         if self.unit == "macs":
             self.check({}, None)
         elif self.unit == "sparsity":
@@ -55,7 +55,7 @@ class Selector:
             return least, meter(full_widths(self._groups), slots and slots.high)
 
         with jax.core.eval_context():
-            least, most = map(float, jax.jit(ends)(self._blocks.removable))
+            least, most = map(float, jax.jit(ends)(self.blocks.removable))
         if not (least <= self._limit and self._share <= min(most / _SLACK, 1)):
             self._refuse(least, most)
 
@@ -93,7 +93,7 @@ class Selector:
         self, gone: np.ndarray, quantizers: Quantizers, slots: Slots | None, bits: Any
     ) -> bool:
         """Whether the budget has no room for one more block of some family, or for one more bit."""
-        runs = np.array(self._blocks.runs)
+        runs = np.array(self.blocks.runs)
         if self.unit == "sparsity":
             return gone.sum() - (runs * [*self._groups.depths, 1]).max() < self._count
         if slots and self.counts_bits:
@@ -137,7 +137,7 @@ class Selector:
 
         `bit_score` goes with `slots.cuts()`. Without it, bits stay at their highest.
         """
-        block, price = self._blocks.price(score, pruned)
+        block, price = self.blocks.price(score, pruned)
         if slots and bit_score is not None:
             slot, price = slots.cuts()[0], jnp.concatenate([price, bit_score])
 
@@ -148,7 +148,7 @@ class Selector:
         def outcome(cut: jax.Array) -> tuple[jax.Array, Any]:
             bits = jnp.asarray(slots.high) if slots else None
             if bits is not None and bit_score is not None:
-                bits = bits.at[slot].add(-1.0 * cut[len(self._blocks) :])
+                bits = bits.at[slot].add(-1.0 * cut[len(self.blocks) :])
             return pruned | cut[block], bits
 
         def size(cut: jax.Array) -> jax.Array:
@@ -173,7 +173,7 @@ class Selector:
             return outcome(allowed & (rank < count))[0] & ~pruned, None
 
         # A large layer's bit can overshoot the budget. If so it stays, and the next cuts go.
-        owner = jnp.concatenate([jnp.full(len(self._blocks), -1), slot])
+        owner = jnp.concatenate([jnp.full(len(self.blocks), -1), slot])
 
         def attempt(state: Any) -> Any:
             allowed = state[0]

@@ -15,14 +15,14 @@ from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.pruning.groups import (
     Grouping,
     check_leaves,
-    check_offsets,
+    check_quantizers,
     full_widths,
     spread,
     widths_without,
 )
 from jaxcomp.numerics import bits_leaf, learned, learned_bits
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
-from jaxcomp.qat import fisher, published, scalars, support
+from jaxcomp.qat import fisher, published, regrouping, scalars, support
 from jaxcomp.qat.budget import Budget
 from jaxcomp.qat.meter import Meter
 from jaxcomp.qat.schedule import Moment, Schedule
@@ -52,6 +52,7 @@ class Engine:
             raise ValueError(
                 f"mean_bits={mean_bits} is under the lowest width, {slots.low.max():.0f}."
             )
+        regrouping.check_widths(self.groups, selector.blocks, quantizers)
         if selector.counts_bits:
             held = self._held(slots, quantizers)
             if held and isinstance(held.low, jax.core.Tracer):
@@ -139,6 +140,7 @@ class Engine:
         pruned = state.pruned | (state.fading & now.closes)
         updates |= self._fade(weights, updates, jnp.where(pruned, 0.0, keep))
         for name, own in in_role(new, "w").items():
+            own = regrouping.after(self.groups, name, weights[name] + updates[name], own, pruned)
             new[name]["w"] = learned.following(weights[name] + updates[name], own)
         changes = scalars.updates(stored, new, ~now.settled)
         state = state._replace(
@@ -164,13 +166,16 @@ class Engine:
         if paths.packed(weights):
             raise ValueError("A packed model cannot be trained. Train first, and then pack.")
         check_leaves(self.groups, leaves, self.groups.zeroed)
-        check_offsets(self.groups, quantizers)
+        check_quantizers(self.groups, quantizers)
         if self.budget.ranges and not quantizers:
             raise ValueError(
                 "geta needs the params that fake_quantize returned. To only prune, use prune."
             )
         if self.budget.ranges and not self.budget.slots(quantizers):
-            raise ValueError("LSQ's widths are fixed. Use prune with it, or LearnedBits with geta.")
+            raise ValueError(
+                "LSQ's widths are fixed, and so are a scheme's. Use prune with them, or "
+                "LearnedBits with geta."
+            )
         return weights, quantizers
 
     def _average(self, old: Any, new: jax.Array) -> jax.Array:

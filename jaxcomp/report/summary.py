@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import as_compressed
+from jaxcomp.graph.compressed import as_compressed, with_formats
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.pruning.costs import LayerCost
 from jaxcomp.graph.pruning.find_groups import build_groups
 from jaxcomp.graph.pruning.groups import grouping_of
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned
+from jaxcomp.numerics.learned_format import Layout
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.report import render
 
@@ -99,6 +100,7 @@ def summary(
 
     groups = build_groups(analysis, model.state, example, quantizers)
     costs = grouping_of(groups).costs
+    formats = {name: Layout.of(own).format for name, own in with_formats(quantizers).items()}
 
     def bits(name: str, role: str) -> int:
         if isinstance(leaf := leaves[name], QuantizedArray):
@@ -106,6 +108,8 @@ def summary(
                 return leaf.bits
             if leaf.input_rounding and leaf.input_rounding.grid:
                 return leaf.input_rounding.grid.bits
+        if role == "x" and name in formats and (grid := formats[name].input_grid):
+            return grid.bits
         if scalars := quantizers.get(name, {}).get(role):
             return learned.bits_of(scalars, signed=role == "w" or name not in model.unsigned)
         return costs.layers[name].float_bits["wx".index(role)]

@@ -1,6 +1,7 @@
-"""Fake quantization as Triton kernels, for scalars per tensor or per channel of the last axis.
+"""Fake quantization as Triton kernels, for scalars per tensor, per channel or per row.
 
 The input is seen as a matrix with a column per channel, so a single column when it is per tensor.
+With scalars per row, it keeps its last axis.
 Triton neither masks a block that overhangs its array nor orders its programs. So every load and
 store has a mask, and each program writes its own partial sums, which are added up outside.
 """
@@ -14,24 +15,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from pallas_kernels import sharding
-from pallas_kernels.fake_quant.passes import Body, Passes
+from pallas_kernels.fake_quant.passes import Body, Passes, is_per_row
 from pallas_kernels.grids import round_half_even
 
 # Powers of two, as Triton requires.
 BLOCK_SIZE = 2048
-BLOCK_COLUMNS = 32
+BLOCK_COLUMNS, ROW_COLUMNS = 32, 256
 WARPS = 8
 
 
 def _masks(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Which elements of this program's block, and which of its columns, lie inside the matrix."""
+    """Which rows of this program's block, and which of its columns, lie inside the matrix."""
 
     def inside(axis: int, extent: tuple[int, ...]) -> jax.Array:
         index = jax.lax.broadcasted_iota(jnp.int32, extent, axis)
         return index < shape[axis] - pl.program_id(axis) * block[axis]
 
-    columns = inside(1, (1, block[1]))
-    return inside(0, (block[0], 1)) & columns, columns
+    return inside(0, (block[0], 1)), inside(1, (1, block[1]))
 
 
 def _map_blocks(
@@ -43,31 +43,35 @@ def _map_blocks(
     interpret: bool,
 ) -> list[jax.Array]:
     """A `passes.MapBlocks`."""
-    x, scalar_shape = tensors[0], jax.tree.leaves(scalars)[0].shape
-    channels = scalar_shape[-1] if scalar_shape else 1
+    x, scalar = tensors[0], jax.tree.leaves(scalars)[0]
+    shared = int(is_per_row(scalar))  # The axis of the matrix along which scalars do not change.
+    channels = x.shape[-1] if shared else scalar.size
     shape = (x.size // channels, channels)
-    columns = min(pl.next_power_of_2(channels), BLOCK_COLUMNS)
+    columns = min(pl.next_power_of_2(channels), ROW_COLUMNS if shared else BLOCK_COLUMNS)
     block = (min(pl.next_power_of_2(shape[0]), BLOCK_SIZE // columns), columns)
     grid = (pl.cdiv(shape[0], block[0]), pl.cdiv(channels, columns))
 
     def kernel(tensor_refs: Any, scalar_refs: Any, out_ref: Any, *sum_refs: Any) -> None:
-        mask, column_mask = _masks(shape, block)
+        masks = _masks(shape, block)
+        mask, scalar_mask = masks[0] & masks[1], masks[1 - shared]
         # Outside the matrix the cotangent is 0 and the scalars are 1, which adds 0 to every sum.
         out, *terms = jax.tree.leaves(
             body(
                 *(plt.load(ref, mask=mask, other=0.0) for ref in tensor_refs),
-                *jax.tree.map(lambda ref: plt.load(ref, mask=column_mask, other=1.0), scalar_refs),
+                *jax.tree.map(lambda ref: plt.load(ref, mask=scalar_mask, other=1.0), scalar_refs),
             )
         )
         plt.store(out_ref, out.astype(out_ref.dtype), mask=mask)
         for ref, term in zip(sum_refs, terms, strict=True):
-            plt.store(ref, term.sum(0, keepdims=True), mask=column_mask)
+            plt.store(ref, term.sum(shared, keepdims=True), mask=scalar_mask)
 
     kernel.__name__ = kernel.__qualname__ = name  # Triton ignores the name of the call.
     tensor_spec = pl.BlockSpec(block, lambda i, j: (i, j))
-    scalar_spec = pl.BlockSpec((1, columns), lambda i, j: (0, j))
-    sum_spec = pl.BlockSpec((1, columns), lambda i, j: (i, j))
-    partial_sums = sharding.result_like(x, (grid[0], channels), jnp.float32)
+    thin = (block[0], 1) if shared else (1, columns)
+    scalar_spec = pl.BlockSpec(thin, lambda i, j: (i, 0) if shared else (0, j))
+    sum_spec = pl.BlockSpec(thin, lambda i, j: (i, j))
+    sum_shape = (shape[0], grid[1]) if shared else (grid[0], channels)
+    partial_sums = sharding.result_like(x, sum_shape, jnp.float32)
     out, *partials = pl.pallas_call(
         kernel,
         out_shape=[sharding.result_like(x, shape, x.dtype), *[partial_sums] * sums],
@@ -79,9 +83,9 @@ def _map_blocks(
         name=name,
     )(
         [tensor.reshape(shape) for tensor in tensors],
-        jax.tree.map(lambda scalar: scalar.reshape(1, channels), scalars),
+        jax.tree.map(lambda each: each.reshape((-1, 1) if shared else (1, -1)), scalars),
     )
-    return [out.reshape(x.shape), *(partial.sum(0).reshape(scalar_shape) for partial in partials)]
+    return [out.reshape(x.shape), *(each.sum(shared).reshape(scalar.shape) for each in partials)]
 
 
 _PASSES = Passes(_map_blocks, round_=round_half_even, clipping_drops_nan=True)

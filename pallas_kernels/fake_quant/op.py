@@ -27,7 +27,8 @@ def fake_quant(
 
     Ties round to even, and all maths is in float32. Gradients pass straight through the rounding
     to all four arguments. The scalars must be positive and broadcast to `x`: one value for the
-    tensor, or one per channel in the shape that `keepdims=True` gives.
+    tensor, or one per channel in the shape that `keepdims=True` gives. For one per group, give `x`
+    the shape [..., groups, group size].
 
     >>> fake_quant(jnp.array([-1.3, 0.1, 0.3]), d=0.25, q_m=1.0).tolist()
     [-1.0, 0.0, 0.25]
@@ -66,7 +67,7 @@ def lsq(
         x: A floating-point array.
         d: The step between levels.
         z: The value of code 0. None is cheaper than 0.
-        ends: The lowest and the highest code.
+        ends: The lowest and the highest code, or a `Grid` to whose values `x` is rounded.
         implementation: As for `fake_quant`.
     """
     return _apply(ends, implementation, x, d=d, z=z)
@@ -102,9 +103,9 @@ def _obstacle(x: jax.Array, scalar: jax.Array) -> str | None:
         return f"the kernels take float32 and bfloat16, not {x.dtype}"
     if jax.export.is_symbolic_dim(x.size) or not 0 < x.size < 2**31:
         return f"the kernels take a fixed size from 1 to 2**31 - 1, and x has shape {x.shape}"
-    if any(size != 1 for size in scalar.shape[:-1]):
+    if any(size != 1 for size in scalar.shape[:-1]) and scalar.shape != (*x.shape[:-1], 1):
         return (
-            "the kernels take scalars per tensor or per channel of the last axis, "
+            "the kernels take scalars per tensor, per channel of the last axis or per row, "
             f"not of shape {scalar.shape} for x of shape {x.shape}"
         )
     return None

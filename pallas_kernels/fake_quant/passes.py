@@ -14,6 +14,11 @@ Body = Callable[..., Sequence[Array | None]]
 Interpret = TypeVar("Interpret", contravariant=True)
 
 
+def is_per_row(scalar: Array) -> bool:
+    """Whether each run of a tensor's last axis has its own, as a group of weights does."""
+    return scalar.size > 1 and scalar.shape[-1] == 1
+
+
 class MapBlocks(Protocol[Interpret]):
     """Runs `body(*tensors, *scalars)` on each block of the tensors, in one kernel called `name`.
 

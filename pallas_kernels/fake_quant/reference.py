@@ -8,6 +8,8 @@ LSQ's, with step d, offset z (0 when there is none) and a fixed lowest and highe
 
     codes = round(clip((x - z) * (1 / d), low, high))        Q = d * codes + z
 
+Given a `Grid` in place of those two, `round` goes to its nearest value.
+
 Ties round to even. A grid multiplies by a reciprocal, because compilers and accelerators do not
 all divide alike, and a value on a tie must get the same code everywhere. All maths is in float32.
 """
@@ -18,10 +20,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.grids import Grid
+
 Round = Callable[[jax.Array], jax.Array]
 Gradients = tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]
 LsqGradients = tuple[jax.Array, jax.Array, jax.Array | None]
-Ends = tuple[int, int]
+Ends = tuple[int, int] | Grid  # The lowest and the highest of integer codes, or any others.
 
 
 def _log_magnitude(clipped: jax.Array) -> jax.Array:
@@ -100,12 +104,18 @@ def _in_steps(x: jax.Array, inverse_d: jax.Array, z: jax.Array | None) -> jax.Ar
     return (x if z is None else x - z) * inverse_d
 
 
+def _limits(ends: Ends) -> tuple[float, float]:
+    return (ends.low, ends.high) if isinstance(ends, Grid) else (float(ends[0]), float(ends[1]))
+
+
 def lsq_codes(
     x: jax.Array, inverse_d: jax.Array, z: jax.Array | None, ends: Ends, round_: Round = jnp.rint
 ) -> jax.Array:
-    """Returns the integer codes of `x`, as floats."""
-    v, (low, high) = _in_steps(x, inverse_d, z), map(float, ends)
+    """Returns the codes of `x`, as floats."""
+    v, (low, high) = _in_steps(x, inverse_d, z), _limits(ends)
     # Selects, because Triton's minimum and maximum drop a NaN.
+    if isinstance(ends, Grid):
+        return jnp.where(v == v, ends.nearest(v, round_), v)
     return round_(jnp.where(v < low, low, jnp.where(v > high, high, v)))
 
 
@@ -123,7 +133,8 @@ def lsq_gradient_terms(
 ) -> LsqGradients:
     """Returns each element's share of the gradients for x, d and z."""
     v, cotangent = _in_steps(x, inverse_d, z), cotangent.astype(jnp.float32)
-    inside, rounded = (v > ends[0]) & (v < ends[1]), lsq_codes(x, inverse_d, z, ends, round_)
+    low, high = _limits(ends)
+    inside, rounded = (v > low) & (v < high), lsq_codes(x, inverse_d, z, ends, round_)
     for_d = jnp.where(inside, cotangent * (rounded - v), cotangent * rounded)
     for_z = None if z is None else jnp.where(inside, 0.0, cotangent)
     return jnp.where(inside, cotangent, 0.0), for_d, for_z

@@ -1,8 +1,8 @@
-"""Fake quantization as TPU kernels, for scalars per tensor or per channel of the last axis.
+"""Fake quantization as TPU kernels, for scalars per tensor, per channel or per row.
 
 The input keeps its last axis, because changing that axis copies a tiled array. The scalars arrive
-as rows as wide as the input, so both layouts share one kernel. Each grid step writes its own
-partial sums, which are added up outside, so the steps may run on any core in any order.
+as a row as wide as the input, or as a column as tall. Each grid step writes its own partial sums,
+which are added up outside, so the steps may run on any core in any order.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import sharding
-from pallas_kernels.fake_quant.passes import Body, Passes
+from pallas_kernels.fake_quant.passes import Body, Passes, is_per_row
 
 # Along each axis, a block is a whole number of tiles or else the whole axis.
 TILE = (16, 128)
@@ -44,7 +44,8 @@ def _map_blocks(
     x, scalar = tensors[0], jax.tree.leaves(scalars)[0]
     columns = x.shape[-1] if x.ndim else 1
     rows = x.size // columns
-    block = _block(rows, columns)
+    shape, block = (rows, columns), _block(rows, columns)
+    shared = int(is_per_row(scalar))  # The axis along which scalars do not change.
     grid = (pl.cdiv(rows, block[0]), pl.cdiv(columns, block[1]))
 
     def kernel(tensor_refs: Any, scalar_refs: Any, out_ref: Any, *sum_refs: Any) -> None:
@@ -52,18 +53,20 @@ def _map_blocks(
         out, *terms = jax.tree.leaves(body(*values))
         out_ref[...] = out.astype(out_ref.dtype)
         for ref, term in zip(sum_refs, terms, strict=True):
-            # An overhanging block holds garbage. Its spare columns are dropped as it is written,
-            # but its spare rows would reach the sums.
-            if rows % block[0]:
-                row = jax.lax.broadcasted_iota(jnp.int32, block, 0)
-                term = jnp.where(row < rows - pl.program_id(0) * block[0], term, 0.0)
-            ref[...] = term.sum(0, keepdims=True)
+            # An overhanging block holds garbage. On one axis that is dropped as it is written,
+            # but on the other it would reach the sums.
+            if shape[shared] % block[shared]:
+                place = jax.lax.broadcasted_iota(jnp.int32, block, shared)
+                inside = place < shape[shared] - pl.program_id(shared) * block[shared]
+                term = jnp.where(inside, term, 0.0)
+            ref[...] = term.sum(shared, keepdims=True)
 
     zero = np.int32(0)  # A Python 0 is int64 in x64 mode, which the TPU compiler refuses.
     tensor_spec = pl.BlockSpec(block, lambda i, j: (i, j))
-    scalar_spec = pl.BlockSpec((1, block[1]), lambda i, j: (zero, j))
-    sum_spec = pl.BlockSpec((None, 1, block[1]), lambda i, j: (i, zero, j))
-    partial_sums = sharding.result_like(x, (grid[0], 1, columns), jnp.float32)
+    thin, line = ((block[0], 1), (rows, 1)) if shared else ((1, block[1]), (1, columns))
+    scalar_spec = pl.BlockSpec(thin, lambda i, j: (i, zero) if shared else (zero, j))
+    sum_spec = pl.BlockSpec((None, *thin), lambda i, j: (j, i, zero) if shared else (i, zero, j))
+    partial_sums = sharding.result_like(x, (grid[shared], *line), jnp.float32)
     out, *partials = pl.pallas_call(
         kernel,
         out_shape=[sharding.result_like(x, (rows, columns), x.dtype), *[partial_sums] * sums],
@@ -75,9 +78,12 @@ def _map_blocks(
         name=name,
     )(
         [tensor.reshape(rows, columns) for tensor in tensors],
-        jax.tree.map(lambda value: jnp.broadcast_to(value.reshape(1, -1), (1, columns)), scalars),
+        jax.tree.map(
+            lambda each: jnp.broadcast_to(each.reshape((-1, 1) if shared else (1, -1)), line),
+            scalars,
+        ),
     )
-    axes = None if scalar.size == 1 else (0, 1)
+    axes = None if scalar.size == 1 else 0
     return [out.reshape(x.shape), *(each.sum(axes).reshape(scalar.shape) for each in partials)]
 
 

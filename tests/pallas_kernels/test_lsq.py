@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.fake_quant import lsq
+from pallas_kernels.grids import FP4, IQ4
 from tests.pallas_kernels.test_fake_quant import EVERY, both_passes
 
 
@@ -47,3 +48,19 @@ def test_a_bound_passes_no_gradient_and_nan_is_kept(implementation):
     assert jax.grad(lambda x: function(x).sum())(jnp.array([0, 1, 1.5])).tolist() == [0, 1, 0]
     found = function(jnp.array([jnp.nan, jnp.inf, -jnp.inf], jnp.bfloat16))
     np.testing.assert_array_equal(np.float32(found), [np.nan, 1.5, 0])
+
+
+@pytest.mark.parametrize("implementation", EVERY)
+@pytest.mark.parametrize(("grid", "shape"), [(FP4, (9, 31, 16)), (IQ4, (5, 1100))])
+def test_groups_on_a_grid(implementation, grid, shape):
+    table = np.array(grid.levels or [-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    rng = np.random.default_rng(0)
+    d, z = (rng.uniform(*ends, (*shape[:-1], 1)).astype(np.float32) for ends in ((1, 2), (-1, 1)))
+    codes, g = rng.choice(table, shape), rng.normal(size=shape)
+    v = codes + rng.uniform(0.05, 0.2, shape) * rng.choice([-1, 1], shape)
+    inside = (v > table[0]) & (v < table[-1])
+    function = functools.partial(lsq, ends=grid, implementation=implementation)
+    sums = (term.sum(-1, keepdims=True) for term in (g * (codes - v * inside), g * ~inside))
+    expected = codes * d + z, g * inside, *sums
+    for found, wanted in zip(both_passes(function, v * d + z, g, d, z), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=2e-3)

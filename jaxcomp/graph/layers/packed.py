@@ -6,7 +6,7 @@ The graph still expands each weight, but under jit what no layer reads is never 
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,26 @@ from jaxcomp.graph.layers.weights import find_weights
 from jaxcomp.graph.pruning.narrow import Kept
 from jaxcomp.graph.trace import Graph, Loop, Node
 from jaxcomp.numerics import routing
+from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels import sharding
 from pallas_kernels.backend import Implementation
 from pallas_kernels.packed_matmul import packed_matmul
 
 
+class InTraining(NamedTuple):
+    """A weight that is still dense, but whose layer treats its input as the packed one's will."""
+
+    rows: tuple[int, ...]
+    input_rounding: InputRounding
+
+
+Direct = Mapping[str, QuantizedArray | InTraining]
+
+
 def hooks(
     graph: Graph,
-    packed: Mapping[str, QuantizedArray],
+    packed: Direct,
     kept: Kept,
     implementation: Implementation | None,
 ) -> dict[Node, NodeHook]:
@@ -55,7 +66,7 @@ def hooks(
 
 def _multiply(
     product: Product,
-    array: QuantizedArray,
+    array: QuantizedArray | InTraining,
     index: tuple[jax.Array | int, ...],
     implementation: Implementation | None,
     run: Run,
@@ -65,6 +76,15 @@ def _multiply(
     rounding = jax.tree.map(lambda leaf: leaf[index], array.input_rounding)
     if rounding is not None:
         x = product.map_tokens(rounding, x)
+
+    def with_dense_weight(x: jax.Array) -> list[Any]:
+        if rounding is not None and rounding.smoothing is not None:
+            # The expanded weight has its smoothing undone.
+            x = product.map_tokens(lambda t: (t * rounding.smoothing).astype(t.dtype), x)
+        return run([x if i == 1 - product.position else each for i, each in enumerate(operands)])
+
+    if isinstance(array, InTraining):
+        return with_dense_weight(x)
     # The kernel rounds a weight to the dtype of `x` alone, so it cannot stand for a 16-bit weight
     # that the model casts to another.
     recast = x.dtype != weight.dtype or (array.dtype.itemsize < 4 and array.dtype != weight.dtype)
@@ -74,10 +94,7 @@ def _multiply(
         expand = functools.partial(_expert, jax.tree.structure(one))
         return [routing.multiply(expand, x, jax.tree.leaves(one), operands[2])]
     if not product.is_plain or not whole_rows or recast:
-        if rounding is not None and rounding.smoothing is not None:
-            # The expanded weight has its smoothing undone.
-            x = product.map_tokens(lambda t: (t * rounding.smoothing).astype(t.dtype), x)
-        return run([x if i == 1 - product.position else each for i, each in enumerate(operands)])
+        return with_dense_weight(x)
 
     def matrix(leaf: jax.Array) -> jax.Array:
         shared = tuple(i if size > 1 else 0 for i, size in zip(index, leaf.shape, strict=False))

@@ -1,17 +1,18 @@
 """Dependency groups: the sets of parameter slices that are pruned together."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.compressed import Quantizers
+from jaxcomp.graph.compressed import Quantizers, with_formats
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.pruning.costs import Costs
 from jaxcomp.graph.runs import Budget
+from jaxcomp.numerics.learned_format import ORDER, Layout
 from pallas_kernels import sharding
 
 
@@ -40,6 +41,8 @@ class Grouping:
       state: the leaves that hold running state.
       example: the abstract inputs that were traced.
       nested: whether the optimizer finds the model under "model" even without "quant".
+      stops: by family, the only numbers of groups that a layer may be left with, or None for any.
+        It is empty if no family has such a limit.
       budgets: those of the runs that were set up on these groups. `shrink` checks against them.
     """
 
@@ -53,6 +56,7 @@ class Grouping:
     state: frozenset[str]
     example: Inputs
     nested: bool = False
+    stops: tuple[tuple[int, ...] | None, ...] = ()
     budgets: list[Budget] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:
@@ -134,8 +138,22 @@ def with_offsets(quantizers: Quantizers) -> set[str]:
     return {name for name, roles in quantizers.items() if "offset" in roles.get("x", ())}
 
 
-def check_offsets(groups: Grouping, quantizers: Quantizers) -> None:
-    """Checks that no group is read through an offset, which would make its zeros count."""
+def input_groups(groups: Grouping, name: str, rows: Sequence[int]) -> list[np.ndarray]:
+    """For each axis of a weight that is pruned and is not one of `rows`, its part of `cut`."""
+    return [numbers for axis, numbers in groups.cut.get(name, {}).items() if axis not in rows]
+
+
+def check_quantizers(groups: Grouping, quantizers: Quantizers) -> None:
+    """Checks that deleting a group would change no other weight's or input's rounding."""
+    for name, scalars in with_formats(quantizers).items():
+        format_, rows = Layout.of(scalars)
+        is_shared = format_.group_size is not None or "smoothing" in scalars
+        in_rows = format_.block_rows > 1 and name in groups.cut
+        if in_rows or (is_shared and ORDER not in scalars and input_groups(groups, name, rows)):
+            raise ValueError(
+                f"Channels of {name} share their scales, so it must be told of pruning. Call "
+                "find_groups first, and give fake_quantize groups=. Or prune and shrink first."
+            )
     for name in sorted(with_offsets(quantizers) & groups.cut.keys()):
         if groups.cut[name].keys() - groups.zeroed.get(name, {}).keys():
             raise ValueError(

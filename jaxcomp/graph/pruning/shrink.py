@@ -17,14 +17,14 @@ from jaxcomp.graph.pruning.groups import (
     Grouping,
     Groups,
     check_leaves,
-    check_offsets,
+    check_quantizers,
     family_numbers,
     grouping_of,
     spread,
     sum_by_group,
 )
 from jaxcomp.graph.trace import Apply
-from jaxcomp.numerics import learned
+from jaxcomp.numerics import learned, learned_format
 from pallas_kernels.sharding import replicated
 
 
@@ -66,7 +66,7 @@ def shrink(
     if paths.packed(weights):
         raise ValueError("This model is packed. Call shrink first, and then pack.")
     check_leaves(grouping, leaves, grouping.cut)
-    check_offsets(grouping, quantizers)
+    check_quantizers(grouping, quantizers)
 
     size = _sizes(grouping, leaves)
     bits: Mapping[str, Mapping[str, int]] = {}
@@ -127,13 +127,18 @@ def _cut(
     def cut(leaves: dict[str, Any], quantizers: Quantizers) -> Any:
         for name, axes in indices.items():
             leaves[name] = take(leaves[name], axes)
-            for key, scalar in (scalars := quantizers.get(name, {}).get("w", {})).items():
-                scalars[key] = take(scalar, axes)
+            scalars = quantizers.get(name, {}).get("w", {})
+            if learned_format.has_format(scalars):
+                whole = jax.tree.map(replicated, scalars)
+                quantizers[name]["w"] = learned_format.cut(whole, leaves[name].shape, axes)
+            else:
+                scalars.update({key: take(scalar, axes) for key, scalar in scalars.items()})
         return leaves, quantizers
 
     both = dict(leaves), quantizers
-    shapes = jax.eval_shape(cut, *both)
-    shardings = jax.tree.map(lambda old, new: sharding_like(old, new.shape), both, shapes)
+    shapes, old = jax.eval_shape(cut, *both), paths.flatten(both)
+    placed = {name: sharding_like(old[name], x.shape) for name, x in paths.flatten(shapes).items()}
+    shardings = paths.replace(shapes, placed)
     return jax.jit(cut, out_shardings=shardings)(*both)
 
 

@@ -1,26 +1,28 @@
 """Hands one decoder block at a time to the engine."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
-from jaxcomp.graph import paths
+from jaxcomp.graph import hosts, paths
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.dense import Flat, Leaf, Params
 from jaxcomp.llm.models.parts import CACHE_SCALES
 from jaxcomp.llm.settings import Job
+from jaxcomp.numerics.formats import Format
 from jaxcomp.ptq import engine
 from jaxcomp.ptq.engine import Batch
 from jaxcomp.ptq.report import LayerReport
 from jaxcomp.ptq.rules import Choice
 from jaxcomp.ptq.solver import Solver
 from jaxcomp.ptq.stages import Tracer
-from jaxcomp.ptq.store import ActivationStore
+from jaxcomp.ptq.store import QUANTIZED, ActivationStore, Address
 
 # The slots of a batch between two blocks.
-STATES, MASK = 0, 1
+STATES, MASK = _SLOTS = 0, 1
+_UNTUNED = "tuning did not lower its block's error, and was undone"
 
 
 class Solved(NamedTuple):
@@ -76,16 +78,65 @@ class BlockSolver:
         }
         smoothable = block.smoothable(job.folding_format(number), job.dtype)
         unsmoothed = [leaf for leaf in chosen if layers[leaf] not in smoothable]
-        solver = Solver(job.recipe, params, chosen, unsmoothed, full.__getitem__)
         tracer, start = self._tracers[block], job.config.prefix(number)
         cached = block.shapes().keys() & CACHE_SCALES
         scales = {_leaf(name): self._cache_scales[start + name] for name in sorted(cached)}
-        solver.restore(scales)
-        if finished is not None:
-            solver.restore({_leaf(name): weight for name, weight in finished.items()})
-        engine.run(tracer, solver, params, chosen, batches, store)
-        products = tracer.trace(params, batches[0].inputs).weights.by_leaf()
+
+        def run(batches: Sequence[Batch], known: Flat) -> Solver:
+            solver = Solver(job.recipe, params, chosen, unsmoothed, full.__getitem__)
+            solver.restore(scales | dict(known))
+            engine.run(tracer, solver, params, chosen, batches, store)
+            return solver
+
+        tunes = job.recipe.tune > 0 and finished is None and bool(chosen)
+        for place in range(len(batches) * tunes):
+            store.save(Address(place, "kept"), store.load(Address(place, "quantized"), _SLOTS))
+        solver = run(batches, {_leaf(name): x for name, x in (finished or {}).items()})
+        products, reports = (
+            tracer.trace(params, batches[0].inputs).weights.by_leaf(),
+            solver.reports,
+        )
         leaves = paths.flatten(params) | scales
         leaves |= {leaf: solver.pack(products[leaf]) for leaf in chosen}
-        weights = {name: leaves[_leaf(name)] for name in block.shapes()}
-        return Solved(number, weights, solver.reports)
+        del solver
+        if tunes:
+            formats = {leaf: job.formats[full[leaf]] for leaf in chosen}
+            tuned = self._tuned(
+                block, paths.replace(params, leaves), params, formats, batches, store
+            )
+            for place in range(len(batches)):
+                kept = store.load(Address(place, "kept"), _SLOTS if tuned else ())
+                store.save(Address(place, "kept"), {})
+                if tuned:
+                    store.save(Address(place, "quantized"), kept)
+            if tuned:  # As a resumed job would, so that both have the same activations.
+                run([batch._replace(streams=QUANTIZED) for batch in batches], tuned)
+                leaves |= tuned
+            else:
+                notes = ("; ".join(filter(None, [row.note, _UNTUNED])) for row in reports)
+                reports = [row._replace(note=n) for row, n in zip(reports, notes, strict=True)]
+        return Solved(number, {name: leaves[_leaf(name)] for name in block.shapes()}, reports)
+
+    def _tuned(
+        self,
+        block: Block,
+        packed: Params,
+        original: Params,
+        formats: Mapping[str, Format],
+        batches: Sequence[Batch],
+        store: ActivationStore,
+    ) -> Flat:
+        """The leaves that tuning changed, on the host."""
+        from jaxcomp.llm.job import block_tuning  # No other job needs optax.
+
+        def read(place: int) -> list[jax.Array]:
+            kept = store.load(Address(place, "kept"), _SLOTS)
+            return [kept[STATES], kept[MASK], store.load(Address(place, "float"), [STATES])[STATES]]
+
+        fitted = [place for place, batch in enumerate(batches) if not batch.held_out]
+        steps = self._job.recipe.tune
+        tuned = block_tuning.tune(block, packed, original, formats, steps, fitted, read)
+        changed = {*formats, *block_tuning.vectors_of(block)}
+        return {
+            name: hosts.gather(x) for name, x in paths.flatten(tuned).items() if name in changed
+        }

@@ -14,10 +14,10 @@ from jaxcomp.llm.job import array_file, replay, survey, tables
 from jaxcomp.llm.job.resume import Workspace
 from jaxcomp.llm.progress import Track
 from jaxcomp.llm.settings import Job
+from jaxcomp.numerics import catalog
 from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.numerics.scales import storable
-from jaxcomp.ptq import rules
 from jaxcomp.ptq.report import LayerReport
 from jaxcomp.spelling import option
 from pallas_kernels.grids import FP8
@@ -66,7 +66,7 @@ def of(
             array_file.write(space.prepared, arrays.items())
     arrays, spec = replay.from_first_host(arrays), job.config
     settings = json.loads(arrays[_SETTINGS].tobytes())
-    formats = {name: rules.parse(label) for name, label in settings["formats"].items()}
+    formats = {name: catalog.parse(label) for name, label in settings["formats"].items()}
     shape = spec.vocabulary, spec.hidden
     return Prepared(
         formats,
@@ -96,6 +96,6 @@ def _made(
         for name, peak in found.peaks.items():
             scale = storable(jnp.array([_CACHE_HEADROOM * peak / FP8.high]), job.dtype)
             scales[name] = np.asarray(scale).astype(job.dtype)
-    labels = {name: rules.label(format_) for name, format_ in job.formats.items()}
+    labels = {name: catalog.label(format_) for name, format_ in job.formats.items()}
     text = json.dumps({"formats": labels, "reports": reports, "cache_scales": [*scales]})
     return replay.arrays_of(packed) | scales | {_SETTINGS: np.frombuffer(text.encode(), np.uint8)}

@@ -12,8 +12,8 @@ from jaxcomp.llm.job import fingerprint
 from jaxcomp.llm.options import JobOptions
 from jaxcomp.llm.scoring import Scores
 from jaxcomp.llm.settings import Job
+from jaxcomp.numerics import catalog
 from jaxcomp.numerics.formats import Format
-from jaxcomp.ptq import rules
 
 
 def of(
@@ -55,4 +55,4 @@ def of(
 
 def formats_in(report: Mapping[str, Any]) -> dict[str, Format]:
     """The format of each layer in a finished report."""
-    return {row["name"].partition("[")[0]: rules.parse(row["scheme"]) for row in report["layers"]}
+    return {row["name"].partition("[")[0]: catalog.parse(row["scheme"]) for row in report["layers"]}

@@ -9,9 +9,9 @@ import numpy as np
 from jaxcomp.llm.job.survey import Survey
 from jaxcomp.llm.memory.constants import TABLE_WEIGHTS
 from jaxcomp.llm.settings import Job
-from jaxcomp.numerics import quantized_array
+from jaxcomp.numerics import catalog, quantized_array
 from jaxcomp.numerics.quantized_array import QuantizedArray
-from jaxcomp.ptq import fallbacks, rules, stacks
+from jaxcomp.ptq import fallbacks, stacks
 from jaxcomp.ptq.report import LayerReport
 from jaxcomp.ptq.statistics import Moments, Totals
 
@@ -59,7 +59,7 @@ def quantize(
         rtn_error=rtn_error if is_head else None,
         note="; ".join(filter(None, notes)) or None,
         tokens=tokens if is_head else None,
-        scheme=rules.label(format_),
+        scheme=catalog.label(format_),
     )
     shape, dtype = weight.shape, weight.dtype
     return quantized_array.packed(words, scales, None, shape, dtype, (0,), format_.grid), report

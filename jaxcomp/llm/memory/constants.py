@@ -45,5 +45,7 @@ SPEEDS = {
     "gpu": Speed("H100", 600e12, forward=0.6, solver=0.02, rounding=5000, reading=250),
     "tpu": Speed("v5e chip", 150e12, forward=0.6, solver=0.04, rounding=5000, reading=250),
 }
+# The elementwise passes over each weight that take as long as a step of tuning or training adds.
+TUNING_PASSES = 8
 # The weights of the embedding or the head that are solved at once.
 TABLE_WEIGHTS = 2**22

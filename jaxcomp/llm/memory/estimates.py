@@ -27,6 +27,7 @@ BLOCK_STAGES = {
     "calibrating": (*_THROUGHOUT, "gathering", "forward pass"),
     "factoring": (*_THROUGHOUT, "factoring"),
     "solving": (*_THROUGHOUT, "solver"),
+    "tuning": ("block weights", "prefetch", "reading and writing", "holes in the heap", "tuning"),
 }
 
 
@@ -45,7 +46,7 @@ def stages(job: Job, writes_text: bool) -> dict[str, tuple[str, ...]]:
         **({"measuring the head": ("logits", "embeddings", SURVEYED)} if job.probe_tokens else {}),
         **({"quantizing the tables": ("table solver", "embeddings")} if job.tables else {}),
         "embedding": ("embeddings", *["lookup"] * (job.machine.platform != "cpu")),
-        **BLOCK_STAGES,
+        **{name: x for name, x in BLOCK_STAGES.items() if job.recipe.tune or name != "tuning"},
         "reading the head": ("head",),
         "scoring": ("scoring",),
     }
@@ -81,7 +82,7 @@ class Estimates:
         """Returns every part by name, with all activations on the device."""
         found = [self.runtime(), *self._activations(), Part("factoring", "device", 0)]
         for kind in self._kinds:
-            found += [*self._block(kind), self._survey(kind)]
+            found += [*self._block(kind), self._survey(kind), self._tuning(kind)]
             for readers in kind.readers():
                 found += (
                     self._experts(kind, readers)
@@ -119,7 +120,7 @@ class Estimates:
 
     def _waiting(self, streams: int) -> float:
         widest = max(kind.block.waiting_width(streams) for kind in self._kinds)
-        widest += self._spec.width if self._job.layer_parallel else 0  # The round's own input.
+        widest += self._spec.width if self._job.keeps_inputs else 0
         models = "the quantized model" if streams == 1 else "both models"
         return named(f"waiting_{streams}", widest, f"numbers that a token keeps for {models}")
 
@@ -171,6 +172,20 @@ class Estimates:
         if not job.probe_tokens:
             return Part("survey", "device", (2 * self._stored + self._working) * weights + one)
         return Part("survey", "device", (2 * self._stored + 8) * weights + 6 * one)
+
+    def _tuning(self, kind: Kind) -> Part:
+        """Places, Adam's two moments, gradients and rounded weights, and a backward pass."""
+        job = self._job
+        weights = named("block", shapes.weights(kind.block), "weights in a block")
+        size = kind.block.forward_bytes(job.length, job.working_dtype.itemsize, "cpu")
+        each = named(
+            "unfused", size, "bytes that a token takes inside a block, without fused attention"
+        )
+        return Part(
+            "tuning",
+            "device",
+            (20 + self._working) * weights / self._split + 4 * each * self._batch,
+        )
 
     def _packed(self, kind: Kind) -> float:
         layers = kind.block.layers()

@@ -69,10 +69,12 @@ def _hints(job: Job) -> Iterator[str]:
         yield option("devices", count)
     if recipe.correction and fits(replace(job, recipe=replace(recipe, correction=0.0))):
         yield option("fast", True)
+    if recipe.tune and fits(replace(job, recipe=replace(recipe, tune=0))):
+        yield option("tune", False)
     lengths = (job.length >> i for i in range(1, (job.length // _SHORTEST).bit_length()))
     if length := next((length for length in lengths if fits(replace(job, length=length))), None):
         yield option("length", length)
-    rtn = replace(recipe, method="rtn", act_order=False, search=False, correction=0.0)
+    rtn = replace(recipe, method="rtn", act_order=False, search=False, correction=0.0, tune=0)
     samples = job.samples if rtn.needs_data else 0
     if recipe.method != "rtn" and fits(replace(job, recipe=rtn, samples=samples)):
         yield option("method", "rtn")

@@ -48,9 +48,10 @@ def place(job: Job, writing_rows: int) -> Placement:
         return math.ceil(parts[RUNTIME].size) + total(stage, "host") + shared
 
     # How much of the activations exists in each stage that has any.
-    share = dict.fromkeys(BLOCK_STAGES, 1.0) | {"embedding": sizes.embedded_share()}
+    in_blocks = [stage for stage in stages if stage in BLOCK_STAGES]
+    share = dict.fromkeys(in_blocks, 1.0) | {"embedding": sizes.embedded_share()}
     host_room = min(int(_room(machine.host_limit, host(s)) / local / share[s]) for s in share)
-    device_room = _room(machine.device_limit, max(total(s, "device") for s in BLOCK_STAGES))
+    device_room = _room(machine.device_limit, max(total(s, "device") for s in in_blocks))
     if on_cpu:  # The host's memory is the devices'.
         device_room, host_room = host_room, 0
     cached = math.ceil(parts[CACHED].size)

@@ -80,6 +80,10 @@ def _steps(
         "scoring": 2 * 2 * table * tokens.held_out / (speed.forward * rate),
         "reading and writing": (source_bytes + output_bytes) / constants.DISK_BYTES_PER_SECOND,
     }
+    if recipe.tune:  # A step runs the block and takes two gradients. Then all batches run again.
+        flops = token_flops * (3 * recipe.tune * tokens.batch * job.shards + tokens.calibration)
+        moving = speed.rounding * constants.TUNING_PASSES * recipe.tune * weights
+        steps["tuning"] = (flops / speed.forward + moving) / (rate * devices)
     if job.survey_tokens:  # On the way back, a block runs again and takes two gradients.
         flops = token_flops * (job.survey_tokens + 3 * job.probe_tokens)
         steps["surveying"] = (flops + 6 * table * job.probe_tokens) / (speed.forward * rate)

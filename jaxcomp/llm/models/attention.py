@@ -15,6 +15,7 @@ from jaxcomp.llm.models.norms import RMSNorm
 from jaxcomp.llm.models.parts import CACHE_SCALES, Mixer, Pass
 from jaxcomp.llm.models.rope import Rope
 from jaxcomp.llm.models.softmax import Softmax, attend
+from jaxcomp.numerics.input_rounding import straight_through
 from pallas_kernels.grids import FP8
 
 Heads = tuple[jax.Array, jax.Array, jax.Array]
@@ -168,7 +169,8 @@ class Attention(Mixer):
 def _rounded(x: jax.Array, scale: jax.Array) -> jax.Array:
     is_set = scale[0] > 0
     step = jnp.where(is_set, scale[0], 1).astype(jnp.float32)
-    return jnp.where(is_set, (FP8.nearest(x.astype(jnp.float32) / step) * step).astype(x.dtype), x)
+    rounded = (FP8.nearest(x.astype(jnp.float32) / step) * step).astype(x.dtype)
+    return straight_through(x, jnp.where(is_set, rounded, x))
 
 
 def mix(

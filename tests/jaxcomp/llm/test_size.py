@@ -17,8 +17,9 @@ from jaxcomp.llm.memory import limits
 from jaxcomp.llm.options import JobOptions
 from jaxcomp.llm.progress import silently
 from jaxcomp.llm.settings import Job
+from jaxcomp.numerics import catalog
 from jaxcomp.numerics.catalog import SCHEMES
-from jaxcomp.ptq import gptq, rules
+from jaxcomp.ptq import gptq
 from tests import llama_cpp, tiny_llm
 
 ROWS = np.random.default_rng(0).integers(0, 96, (36, 64))
@@ -44,7 +45,7 @@ def job(model, **options):
 
 
 def labels(model, **options):
-    return {name: rules.label(x) for name, x in job(model, **options).formats.items()}
+    return {name: catalog.label(x) for name, x in job(model, **options).formats.items()}
 
 
 def assert_scored_as_read(report, model):
@@ -61,7 +62,7 @@ def test_the_file_fills_its_size_with_what_counts(model, sized):
     assert 0.98 * SIZE <= (sized.out / "model.gguf").stat().st_size <= SIZE
     planned = jaxcomp.llm.plan(model, format="gguf", size=SIZE).output_bytes
     assert 0.98 * SIZE <= planned <= SIZE
-    bits = {layer.name: rules.parse(layer.scheme).grid.bits for layer in sized.layers}
+    bits = {layer.name: catalog.parse(layer.scheme).grid.bits for layer in sized.layers}
     assert {bits[f"model.layers.0.mlp.{name}_proj"] for name in ("gate", "up", "down")} == {4}
     assert bits["model.embed_tokens"] == 8 and "lm_head" in bits
     assert re.search(r"model\.gguf: 16 layers in mixed schemes", str(sized))

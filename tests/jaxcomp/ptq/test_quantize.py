@@ -8,8 +8,9 @@ import pytest
 
 import jaxcomp
 from jaxcomp.graph import paths
+from jaxcomp.numerics import catalog
 from jaxcomp.numerics.catalog import SCHEMES
-from jaxcomp.ptq import gptq, rules
+from jaxcomp.ptq import gptq
 from jaxcomp.ptq.options import RecipeOptions
 from jaxcomp.ptq.recipe import Recipe
 from tests.toys import (
@@ -259,7 +260,7 @@ def test_each_layer_gets_a_grouping_that_fits_it(caplog):
     assert summary.group_sizes == {"c": 27, "a": 72, "b": 4} and "group" in str(summary)
     assert "27 inputs for c; 72 inputs for a; 4 inputs for b" in caplog.text
     sizes = {4096: 128, 192: 64, 96: 32, 48: 48, 1000: 40, 147: 49, 262: 262}
-    assert {n: rules.for_width(SCHEMES["w4a16"], n).group_size for n in sizes} == sizes
+    assert {n: catalog.for_width(SCHEMES["w4a16"], n).group_size for n in sizes} == sizes
     with pytest.raises(ValueError, match="None of the group sizes"):
         Recipe.of(RecipeOptions()).for_layers({"a": 128, "b": 48})
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxcomp
-from jaxcomp.numerics import allocation
+from jaxcomp.numerics import allocation, catalog
 from jaxcomp.numerics.catalog import SCHEMES
-from jaxcomp.ptq import gptq, rules
+from jaxcomp.ptq import gptq
 from tests.toys import assert_close, mean_square, normal
 
 X = normal(0, 600, 32) @ normal(1, 32, 256) + normal(2, 600, 256)
@@ -167,9 +167,9 @@ def test_bad_rules(given, message):
 
 
 def test_a_label_reads_back_as_its_format():
-    sized = (rules.parse(f"w3a16:{size}") for size in (32, "channel"))
+    sized = (catalog.parse(f"w3a16:{size}") for size in (32, "channel"))
     for format_ in (*SCHEMES.values(), *sized):
-        assert rules.parse(rules.label(format_).upper()) == format_
+        assert catalog.parse(catalog.label(format_).upper()) == format_
     assert len(set(SCHEMES.values())) == len(SCHEMES)
 
 

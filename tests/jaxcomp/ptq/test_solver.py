@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 import jaxcomp
+from jaxcomp.numerics import catalog
 from jaxcomp.numerics.catalog import SCHEMES
-from jaxcomp.ptq import correction, gptq, linalg, rules, smoothing
+from jaxcomp.ptq import correction, gptq, linalg, smoothing
 from jaxcomp.ptq.options import RecipeOptions
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.statistics import Drift, Moments
@@ -101,7 +102,7 @@ def test_an_asymmetric_range_holds_zero():
 
 @pytest.mark.parametrize("name", ["w4a16", "w4a16-asym", "fp8-dynamic"])
 def test_the_search_never_loses_and_its_scales_can_be_stored(name):
-    format_, weight = rules.for_width(SCHEMES[name], 96), normal(0, 20, 96)
+    format_, weight = catalog.for_width(SCHEMES[name], 96), normal(0, 20, 96)
     groups, importance = weight.reshape(20, format_.groups(96), -1), normal(1, 96) ** 2
 
     def loss(scales):
