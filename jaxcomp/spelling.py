@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import types
+from collections.abc import Iterator, Mapping
 
 _AS_FLAGS = contextvars.ContextVar("as_flags", default=False)
+_NAMES = contextvars.ContextVar[Mapping[str, str]]("names", default=types.MappingProxyType({}))
 
 
 def option(name: str, value: object = None) -> str:
@@ -13,6 +15,7 @@ def option(name: str, value: object = None) -> str:
     `option("group_size", 64)` is `group_size=64` or `--group-size 64`, and `option("fast", True)`
     is `fast=True` or `--fast`.
     """
+    name = _NAMES.get().get(name, name)
     if not _AS_FLAGS.get():
         return f"`{name}`" if value is None else f"{name}={value!r}"
     flag = f"--{name.replace('_', '-')}"
@@ -29,3 +32,13 @@ def as_flags() -> Iterator[None]:
         yield
     finally:
         _AS_FLAGS.reset(token)
+
+
+@contextlib.contextmanager
+def renamed(**names: str) -> Iterator[None]:
+    """Within it, messages call these options what the caller's verb does."""
+    token = _NAMES.set(names)
+    try:
+        yield
+    finally:
+        _NAMES.reset(token)

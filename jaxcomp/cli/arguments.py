@@ -16,7 +16,8 @@ _READ = "a folder, a GGUF file of jaxcomp's, or a name on the Hugging Face Hub"
 _JSON = "print one JSON object"
 COMMANDS = {
     "quantize": "Write a compressed-tensors checkpoint for transformers and vLLM, or a GGUF.",
-    "plan": "Work out the memory, disk and time that quantize needs, from config.json.",
+    "compress": "Prune, quantize and retrain a model, and write it as quantize does.",
+    "plan": "Work out the memory, disk and time of quantize or compress, from config.json.",
     "evaluate": "Measure models' perplexity, and their KL divergence from a reference.",
     "generate": "Answer or continue a prompt.",
     "kernels": "Check each Pallas kernel against its reference on this machine, and time both.",
@@ -25,28 +26,29 @@ COMMANDS = {
 
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
-        "jaxcomp", description="Quantize, score and run language models."
+        "jaxcomp", description="Quantize, prune, score and run language models."
     )
     root.add_argument("--version", action="version", version=f"jaxcomp {jaxcomp.__version__}")
     commands = root.add_subparsers(dest="command", required=True)
-    quantize, plan, evaluate, generate, _ = (
+    quantize, compress, plan, evaluate, generate, _ = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in COMMANDS.items()
     )
-    for command in quantize, plan, generate:
+    for command in quantize, compress, plan, generate:
         command.add_argument(
             "model", type=_filled, metavar="MODEL", help=_READ if command is generate else _MODEL
         )
 
-    quantize.add_argument(
-        "--out", type=_filled, required=True, metavar="DIR", help="the folder to create"
-    )
-    _add_options(quantize, options.JobOptions)
+    for command, kind in (quantize, options.JobOptions), (compress, options.CompressOptions):
+        command.add_argument(
+            "--out", type=_filled, required=True, metavar="DIR", help="the folder to create"
+        )
+        _add_options(command, kind)
     plan.add_argument(
         "--out", type=_filled, metavar="DIR", help="ignored, so that one command line serves both"
     )
     _add_options(plan, options.PlanOptions)
-    for command in quantize, plan:
+    for command in quantize, compress, plan:
         command.add_argument(
             "--coordinator", metavar="ADDRESS:PORT", help="where host 0 listens, with --hosts"
         )

@@ -1,8 +1,10 @@
 """Runs each command by calling `jaxcomp.llm`, and prints its result."""
 
 import argparse
+import functools
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,12 +16,13 @@ from jaxcomp.llm.io import files
 from jaxcomp.ptq.options import listed
 from jaxcomp.ptq.recipe import Recipe
 
-_FILES = "out", "calibration", "text"
+_FILES = "out", "calibration", "data", "text"
 
 
 def run(args: argparse.Namespace) -> None:
-    commands = {
-        "quantize": _quantize,
+    commands: dict[str, Callable[[argparse.Namespace], str]] = {
+        "quantize": functools.partial(_write, api.quantize, options.JobOptions),
+        "compress": functools.partial(_write, api.compress, options.CompressOptions),
         "plan": _plan,
         "evaluate": _evaluate,
         "generate": _generate,
@@ -36,12 +39,12 @@ def _keywords(args: argparse.Namespace, kind: type) -> dict[str, Any]:
     return {option.name: getattr(args, option.name) for option in listed(kind)}
 
 
-def _quantize(args: argparse.Namespace) -> str:
-    keywords = _keywords(args, options.JobOptions)
-    Recipe.of(options.JobOptions(**keywords))  # A mistake should not wait for other hosts.
+def _write(verb: Callable[..., object], kind: type, args: argparse.Namespace) -> str:
+    keywords = _keywords(args, kind)
+    Recipe.of(kind(**keywords))  # A mistake should not wait for other hosts.
     malloc.use_one_arena()  # Joining them starts threads.
     processes.start(args)
-    report = api.quantize(args.model, args.out, **keywords)
+    report = verb(args.model, args.out, **keywords)
     if host := jax.process_index():
         return f"Host {host} is done. Host 0 wrote the model."
     return str(report)

@@ -16,7 +16,6 @@ from jaxcomp.distill import Reader, Teacher, in_evaluation_mode
 from jaxcomp.numerics.counts import whole_number
 
 VERSION = 1
-_FLOOR = 0.1  # of the mean score is added to each, so that learned examples come back at times
 Method = Literal["sampled", "acs", "redrawn", "random"]
 
 
@@ -127,13 +126,13 @@ class Coreset:
         """
         if (due := self._due(state, epoch)) == state.chosen_at:
             return jax.device_get(state)
-        keys = np.random.default_rng([self._seed, 0, due]).gumbel(size=self._reader.size)
+        rng = np.random.default_rng([self._seed, 0, due])
         if self._method == "acs":
             keys = self.scores(params, due)
         elif self._method == "sampled":
-            # To keep the highest of these is to draw by the odds, without replacement.
-            odds = self.scores(params, due)
-            keys += np.log(odds + _FLOOR * odds.mean() + 1e-30)
+            keys = choice.drawn(self.scores(params, due), rng)
+        else:
+            keys = rng.gumbel(size=self._reader.size)
         indices = choice.select(keys, self._classes, self._fraction, exclude=self._exclude)
         return self.init()._replace(
             chosen_at=np.asarray(due, np.int32), indices=indices.astype(np.int32)

@@ -6,6 +6,8 @@ import numpy as np
 
 from jaxcomp.coreset.checks import as_labels, check_finite
 
+_FLOOR = 0.1  # of the mean score is added to each, so that learned examples come back at times
+
 
 def eligible(exclude: Any, size: int) -> np.ndarray:
     """Returns the indices that `exclude` does not list."""
@@ -25,6 +27,11 @@ def count_of(fraction: float, size: int, available: int) -> int:
             f"fraction={fraction} of {size} examples is {count}, outside 1 to {available}."
         )
     return count
+
+
+def drawn(odds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Returns scores, to keep the highest of which is to draw by the odds, without replacement."""
+    return rng.gumbel(size=len(odds)) + np.log(odds + _FLOOR * odds.mean() + 1e-30)
 
 
 def select(scores: Any, labels: Any, fraction: float, *, exclude: Any = ()) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,23 +9,27 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxcomp.graph import hosts
+from jaxcomp.graph import hosts, paths
 from jaxcomp.graph.compressed import Compressed
+from jaxcomp.graph.pruning.groups import Groups
 from jaxcomp.graph.trace import Apply
-from jaxcomp.llm import answering, evaluation, malloc, progress
+from jaxcomp.llm import answering, dropping, evaluation, malloc, pairs, progress, shaping
+from jaxcomp.llm.compression import Compression
+from jaxcomp.llm.data import batching
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io import files, reader, saving
 from jaxcomp.llm.io.gguf.checkpoint import open_any
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.job import run
-from jaxcomp.llm.memory import limits, planner
+from jaxcomp.llm.memory import limits, planner, training
 from jaxcomp.llm.memory.plan import Plan
-from jaxcomp.llm.models import decoder
+from jaxcomp.llm.models import resizing
 from jaxcomp.llm.models.decoder import Params
 from jaxcomp.llm.options import (
     CommonOptions,
+    CompressOptions,
     EvaluateOptions,
     GenerateOptions,
     JobOptions,
@@ -36,6 +39,7 @@ from jaxcomp.llm.options import (
 )
 from jaxcomp.llm.results import Evaluation, Report
 from jaxcomp.llm.settings import Job
+from jaxcomp.numerics.counts import whole_number
 from jaxcomp.ptq.options import takes
 from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.spelling import option
@@ -66,6 +70,37 @@ def quantize(model: Model, out: str | os.PathLike[str], **options: Any) -> Repor
     """
     given = JobOptions(**options)
     Recipe.of(given)  # Refuses a bad recipe before any download.
+    return _written(run.quantize, model, out, given)
+
+
+@takes(CompressOptions)
+def compress(model: Model, out: str | os.PathLike[str], **options: Any) -> Report:
+    """Prunes, quantizes and retrains a model, into a folder that transformers loads, or a GGUF.
+
+    The float model is the teacher. After an interruption, the same call goes on from the last
+    checkpoint. For several hosts, call `jax.distributed.initialize` and then this on each, with
+    `out` on a disk that they share.
+
+    >>> report = jaxcomp.llm.compress(
+    ...     "HuggingFaceTB/SmolLM2-135M-Instruct", "small", data=texts, keep=0.75, steps=300
+    ... )
+
+    Args:
+      model: a folder, or a name on the Hugging Face Hub.
+      out: the folder to create. An unchanged result of jaxcomp's there is replaced.
+      **options: those of the command.
+
+    Returns:
+      The report, which also lies in `out`.
+    """
+    from jaxcomp.llm.training import run as compressing  # No other verb needs optax or Orbax.
+
+    given = CompressOptions(**options)
+    Recipe.of(given)
+    return _written(compressing.compress, model, out, given)
+
+
+def _written(job: Any, model: Model, out: str | os.PathLike[str], given: JobOptions) -> Report:
     malloc.use_one_arena()
     if given.hosts not in (1, jax.process_count()):
         raise ValueError(
@@ -73,7 +108,7 @@ def quantize(model: Model, out: str | os.PathLike[str], **options: Any) -> Repor
             "jax.distributed.initialize on each."
         )
     with _running(given, hint=option("memory_limit")) as track:
-        content = hosts.as_on_first(run.quantize(model, out, given, track))
+        content = hosts.as_on_first(job(model, out, given, track))
     return Report(files.local(out), content)
 
 
@@ -81,7 +116,8 @@ def quantize(model: Model, out: str | os.PathLike[str], **options: Any) -> Repor
 def plan(model: Model, **options: Any) -> Plan:
     """Returns the memory, disk and time that `quantize` would need, from config.json alone.
 
-    It takes every option of `quantize`, and does not read `calibration`.
+    It takes every option of `quantize`, and reads no text. With `keep`, `steps` or any other option
+    that only `compress` has, the plan is of that.
 
     >>> plan = jaxcomp.llm.plan("Qwen/Qwen3-32B", platform="gpu", devices=8)
     >>> print(plan)
@@ -101,6 +137,8 @@ def plan(model: Model, **options: Any) -> Plan:
         checkpoint = Checkpoint(
             path.parent if path.name == "config.json" else model, given.revision
         )
+        if (compressing := given.compressing()) is not None:
+            return training.make(Compression.from_options(checkpoint, compressing, machine))
         return planner.make(Job.from_options(checkpoint, given, machine))
 
 
@@ -141,19 +179,6 @@ def generate(model: Model, prompt: str | Sequence[Mapping[str, Any]], **options:
         return answering.answer(open_any(model, given.revision), prompt, given)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Loaded:
-    """The `apply` of a loaded model. It keeps the checkpoint, for `save`."""
-
-    checkpoint: Checkpoint
-
-    def __call__(self, params: Params, tokens: jax.Array) -> jax.Array:
-        return decoder.model(self.checkpoint.config, params, tokens)
-
-    def __repr__(self) -> str:
-        return f"<the language model {self.checkpoint.source.name}>"
-
-
 def load(
     model: Model, *, dtype: DTypeLike | None = None, revision: str | None = None
 ) -> tuple[Apply, Params]:
@@ -174,19 +199,86 @@ def load(
       but those of a GGUF are expanded to float32.
     """
     checkpoint = open_any(model, revision)
-    apply, params = _Loaded(checkpoint), checkpoint.params()
+    apply, params = pairs.Loaded(checkpoint), checkpoint.params()
     if dtype is not None:
         params = reader.cast(params, dtype, but=checkpoint.config.names.exact)
     return Compressed(apply) if checkpoint.is_packed else apply, params
 
 
+def find_groups(apply: Apply, params: Params, *, prune: str | Iterable[str] = "mlp") -> Groups:
+    """Finds the groups for `geta` and `prune` with which the result fits a config.json.
+
+    All blocks end equally wide, and each chooses its own channels. For a scheme with groups of
+    inputs, give the optimizer their size as `multiple_of`.
+
+    >>> groups = jaxcomp.llm.find_groups(apply, params, prune=["mlp", "heads"])
+    >>> tx = jaxcomp.prune(jaxcomp.adafactor(1e-3), groups, steps=300, macs=0.8, multiple_of=64)
+
+    Args:
+      apply: the function that `load` returned, or what a verb made of it.
+      params: its parameters.
+      prune: any of "mlp" for the MLPs' width, "heads" for key-value heads with their queries, and
+        "residual" for the width of the residual stream.
+    """
+    model, checkpoint = pairs.opened("find_groups", apply)
+    stops = resizing.stops(checkpoint.raw_config, [prune] if isinstance(prune, str) else [*prune])
+    return shaping.find_groups(checkpoint.raw_config, model, params, stops)
+
+
+def drop(
+    apply: Apply, params: Params, tokens: ArrayLike, *, blocks: int = 0, experts: int = 0
+) -> tuple[Apply, Params]:
+    """Removes the blocks and experts of least measured effect. Retrain the result.
+
+    Blocks go one at a time, by the KL divergence of the model without them. Each block loses the
+    experts that add least to the tokens which they get.
+
+    >>> apply, params = jaxcomp.llm.drop(apply, params, tokens, blocks=2)
+
+    Args:
+      apply: the function that `load` returned, or what `shrink` made of it.
+      params: its float parameters.
+      tokens: [rows, positions] ids of typical text, without padding.
+      blocks: how many blocks go.
+      experts: how many of each block's experts go.
+
+    Returns:
+      A smaller model, as `load` would return it.
+    """
+    checkpoint, params = pairs.plain("drop", apply, params)
+    if paths.packed(params):
+        raise ValueError("drop takes a float model. Quantize it afterwards.")
+    ids, spec = np.asarray(tokens), checkpoint.config
+    if ids.ndim != 2 or ids.dtype.kind not in "iu" or not len(ids) or ids.shape[1] < 2:
+        raise ValueError(f"tokens are [rows, positions] integers, not {ids.dtype}{[*ids.shape]}.")
+    if not 0 <= ids.min() <= ids.max() < spec.vocabulary:
+        raise ValueError(f"tokens must be from 0 to {spec.vocabulary - 1}.")
+    counts = {n: whole_number(n, x, 0) for n, x in (("blocks", blocks), ("experts", experts)) if x}
+    sizes = {}
+    for name, stops in resizing.stops(checkpoint.raw_config, counts).items():
+        if (size := stops[0] - counts[name]) not in stops:
+            raise ValueError(f"At most {stops[0] - stops[-1]} {name} can go, not {counts[name]}.")
+        sizes[name] = size
+    ends, read = {k: v for k, v in params.items() if k != "layers"}, params["layers"].__getitem__
+    batches = batching.batches(ids.tolist(), ids.shape[1])
+    kept = dropping.choose(checkpoint, ends, read, batches, sizes, progress.silently)
+    layers = [*map(kept.reader(checkpoint, read), range(len(kept.blocks)))]
+    return pairs.Loaded(kept.model(checkpoint)), ends | {"layers": layers}
+
+
 def save(
-    out: str | os.PathLike[str], apply: Apply, params: Params, *, format: str | None = None
+    out: str | os.PathLike[str],
+    apply: Apply,
+    params: Params,
+    *,
+    format: str | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Path:
     """Writes a loaded model as a Hugging Face folder, with its source's config and tokenizer.
 
-    Float weights give a plain folder, and `QuantizedArray`s a compressed-tensors one or, in GGUF's
-    types, one that holds model.gguf. With several processes, all of them must call this.
+    Float weights give a plain folder. Quantized ones give a compressed-tensors one or, in GGUF's
+    types, one that holds model.gguf. Their codes are those that were trained. A shrunk model gets
+    the config of its shape. With several processes, all of them must call this.
 
     >>> apply, params = jaxcomp.llm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> params = optax.apply_updates(params, updates)
@@ -194,22 +286,18 @@ def save(
 
     Args:
       out: the folder to create. An unchanged result of jaxcomp's there is replaced.
-      apply: the function that `load` returned, or what `jaxcomp.quantize` made of it.
+      apply: the function that `load` returned, or what jaxcomp's verbs made of it.
       params: its parameters, which may have been trained since.
-      format: "gguf" writes float weights as GGUF too, in the dtype that they have.
+      format: "gguf" writes float weights, and those of `LSQ` and `LearnedBits`, as GGUF too.
+      dtype: what float weights and scales are rounded to. By default, they stay as they are.
 
     Returns:
       The absolute path of `out`.
     """
-    inner = inspect.unwrap(apply)  # It may have been through jax.jit.
-    inner = inner.original if isinstance(inner, Compressed) else inner
-    if not isinstance(inner := inspect.unwrap(inner), _Loaded):
-        raise TypeError(
-            "save(out, apply, params) needs the function that jaxcomp.llm.load returned, or one "
-            f"that a verb made of it, because that knows the config and tokenizer. It got a "
-            f"{type(inner).__name__}. For any other model, use jaxcomp.save."
-        )
-    return saving.save(inner.checkpoint, params, out, format)
+    checkpoint, params = pairs.plain("save", apply, params, format == "gguf")
+    if dtype is not None:
+        params = pairs.in_dtype(checkpoint, params, dtype)
+    return saving.save(checkpoint, params, out, format)
 
 
 def tokenize(model: Model, text: str, *, revision: str | None = None) -> np.ndarray:

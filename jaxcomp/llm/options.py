@@ -1,4 +1,4 @@
-"""The options of `quantize`, `plan`, `evaluate` and `generate`. It needs no JAX."""
+"""The options of `quantize`, `compress`, `plan`, `evaluate` and `generate`. It needs no JAX."""
 
 # ruff: noqa: RUF009  `described` returns a field, and not a shared default.
 
@@ -19,12 +19,15 @@ Model = str | os.PathLike[str]
 # A file, or an iterable of strings, chats, records or token arrays.
 Text = str | os.PathLike[str] | Iterable[object]
 
+_T = typing.TypeVar("_T")
 PLATFORMS = "cpu", "gpu", "tpu"
 WINDOWS = 32
 FILES = "plain text, or of records in JSON, JSON Lines, CSV, TSV or Parquet"
 _COLUMN = "the field of a record that holds its text, chat or tokens"
 _LAST_SEED = 2**31 - 1
 _TUNE_STEPS = 128
+RATE = 1e-3
+DIMENSIONS = "mlp", "heads", "residual", "experts", "blocks"
 _DEFAULT_SCHEMES = {"compressed-tensors": "w4a16", "gguf": "q4_k"}
 _SIZE = re.compile(r"(\d*\.?\d+) ?(?:([KMGT])(i?)B|B)", re.IGNORECASE)
 
@@ -68,6 +71,8 @@ class CommonOptions:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JobOptions(CommonOptions, RecipeOptions):
     """The options of `quantize`."""
+
+    _TEXT: typing.ClassVar[str] = "calibration"
 
     format: str | None = described(
         None,
@@ -127,9 +132,9 @@ class JobOptions(CommonOptions, RecipeOptions):
         super().__post_init__()
         patterns = (self.ignore,) if isinstance(self.ignore, str) else tuple(self.ignore)
         object.__setattr__(self, "ignore", patterns)
-        if self.column is not None and self.calibration is None:
+        if self.column is not None and getattr(self, self._TEXT) is None:
             raise ValueError(
-                f"{option('column')} names a column of {option('calibration')}, which is not given."
+                f"{option('column')} names a column of {option(self._TEXT)}, which is not given."
             )
         if not isinstance(self.rules, str | Mapping):
             object.__setattr__(self, "rules", tuple(self.rules))  # It may be an iterator.
@@ -183,8 +188,129 @@ class JobOptions(CommonOptions, RecipeOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PlanOptions(JobOptions):
-    """The options of `plan`."""
+class TrainingOptions:
+    """What `compress` takes beside the options of `quantize`."""
+
+    keep: float | None = described(
+        None,
+        "the share of the blocks' parameters that stays, such as 0.75",
+        "SHARE",
+        least=0,
+        most=1,
+    )
+    prune: str | Iterable[str] = described(
+        (),
+        f"what may shrink, in equal shares: any of {', '.join(DIMENSIONS)} (default: experts if "
+        "the model has some, otherwise mlp)",
+        "WHAT",
+    )
+    data: Text | None = described(
+        None, f"the text to train on: a file of {FILES} (default: the model writes it)", "FILE"
+    )
+    steps: int | None = described(
+        None, "of training (default: 300 on a CPU, otherwise 1000)", "N", least=5
+    )
+    batch: int | None = described(
+        None,
+        "sequences in a step, on all devices together (default: 512 tokens for each CPU, otherwise "
+        "4096 for each device)",
+        "N",
+        least=1,
+    )
+    rate: float = described(RATE, "Adafactor's first learning rate", "R", least=1e-7, most=1)
+    coreset: float | None = described(
+        None,
+        "read more text, and train on this share of it, drawn by the student's error",
+        "SHARE",
+        least=0.01,
+        most=1,
+    )
+    gradient_bits: int | None = described(
+        None,
+        "send gradients between hosts as codes of this many bits; each then holds a whole model",
+        "B",
+        least=2,
+        most=8,
+    )
+
+
+def _unused(value: _T) -> _T:
+    return dataclasses.field(default=value, init=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompressOptions(TrainingOptions, JobOptions):
+    """The options of `compress`."""
+
+    _TEXT: typing.ClassVar[str] = "data"
+
+    size: int | str | None = described(
+        None, "prune until the weights take this much, such as 4.5GB", "SIZE"
+    )
+    samples: int | None = described(
+        None,
+        "sequences that GPTQ calibrates on (default: 32 on a CPU, otherwise 512)",
+        "N",
+        least=1,
+    )
+    seed: int = described(
+        0, "for the order of the text, and any that the model writes", "N", least=0, most=_LAST_SEED
+    )
+    bits: float | None = _unused(None)
+    calibration: Text | None = _unused(None)
+    layer_parallel: bool = _unused(False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = [self.prune] if isinstance(self.prune, str) else self.prune
+        names = tuple(
+            dict.fromkeys(x for each in given for x in re.findall(r"[^,\s]+", each.lower()))
+        )
+        object.__setattr__(self, "prune", names)
+        if unknown := [name for name in names if name not in DIMENSIONS]:
+            raise ValueError(
+                f"{option('prune')} takes {', '.join(DIMENSIONS)}, not {unknown[0]!r}."
+            )
+        if (self.keep is None) == (self.size is None):
+            raise ValueError(
+                f"Give one budget: {option('keep', 0.75)} for a share of the blocks' parameters, "
+                f"or {option('size', '4.5GB')}."
+            )
+
+    @property
+    def has_target(self) -> bool:
+        return False
+
+    def quantizing(self) -> JobOptions:
+        """Those for quantizing the pruned model."""
+        shared = {each.name: getattr(self, each.name) for each in listed(JobOptions)}
+        shared.update(calibration=self.data, size=None, restart=False)
+        return JobOptions(**shared)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlanOptions(TrainingOptions, JobOptions):
+    """The options of `plan`. With any of `TrainingOptions`, it is of `compress`."""
+
+    def __post_init__(self) -> None:
+        if self.compressing() is None:
+            super().__post_init__()
+
+    def compressing(self) -> CompressOptions | None:
+        def is_given(name: str, default: object) -> bool:
+            value = getattr(self, name)
+            return value is not None if default is None else bool(value) and value != default
+
+        own = [each.name for each in listed(TrainingOptions) if is_given(each.name, each.default)]
+        if not own:
+            return None
+        names = {each.name for each in listed(CompressOptions)}
+        for each in listed(JobOptions):
+            if each.name not in names and is_given(each.name, each.default):
+                raise ValueError(
+                    f"{option(own[0])} is an option of compress, and {option(each.name)} is not."
+                )
+        return CompressOptions(**{name: getattr(self, name) for name in names})
 
     platform: str | None = described(
         None, "plan for a usual machine of this kind (default: this machine)", choices=PLATFORMS

@@ -53,6 +53,20 @@ def audible(quiet: bool = False) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drops the messages of work that is only tried, or that has been told of already."""
+
+    def nothing(_: logging.LogRecord) -> bool:
+        return False
+
+    LOG.addFilter(nothing)
+    try:
+        yield
+    finally:
+        LOG.removeFilter(nothing)
+
+
 def visibly(description: str, steps: int) -> Iterable[int]:
     """Counts steps, with a bar in a terminal or a notebook, and with occasional lines in a log."""
     console = rich.console.Console(stderr=True)

@@ -89,7 +89,7 @@ class Evaluation:
 
 
 class Report:
-    """What `quantize` wrote. It prints as a summary, with a chart of each layer's error by depth.
+    """What `quantize` or `compress` wrote. It prints as a summary, with a chart of errors by depth.
 
     It also stands for its folder wherever a path is taken, as in `evaluate([report], ...)`.
 
@@ -135,6 +135,13 @@ class Report:
         )
         if is_mixed:
             yield f"Layers: {', '.join(f'{n} in {name}' for name, n in schemes.most_common())}."
+        if (training := self._content.get("training")) is not None:
+            stages = (f"{kl:.4f} {stage}" for stage, kl in training["kl"].items())
+            yield (
+                f"It keeps {training['share']:.1%} of the blocks' parameters, after "
+                f"{training['steps']:,} steps on {training['tokens']:,} tokens of text. Held-out "
+                f"KL on the way: {', '.join(stages)}."
+            )
         if tokens := self._content["calibration"]["tokens"]:
             yield f"Calibrated on {tokens:,} tokens."
         if counts := [x.tokens for x in self.layers if x.name[-1] == "]" and x.tokens is not None]:

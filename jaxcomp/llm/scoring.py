@@ -1,7 +1,7 @@
 """Compares a model's predictions with the text, and with those of a reference model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -76,9 +76,21 @@ class _Span(NamedTuple):
 def run(checkpoint: Checkpoint, batches: Sequence[Tokens], track: Track) -> Hidden:
     """Runs a model in float32, reading one block at a time."""
     spec, ends = checkpoint.config, checkpoint.ends()
+    numbers = track(f"Running {checkpoint.source.name}", spec.depth)
+    return through(spec, ends, checkpoint.block, batches, numbers)
+
+
+def through(
+    spec: Spec,
+    ends: Params,
+    read: Callable[[int], Params],
+    batches: Sequence[Tokens],
+    numbers: Iterable[int],
+) -> Hidden:
+    """The same for the blocks that `read` gives."""
     states = [decoder.embed(spec, ends, jnp.asarray(batch.ids), jnp.float32) for batch in batches]
-    for number in track(f"Running {checkpoint.source.name}", spec.depth):
-        params = checkpoint.block(number)
+    for number in numbers:
+        params = read(number)
         for i, x in enumerate(states):
             states[i] = decoder.run_block(spec.blocks[number], params, x).block_until_ready()
     return Hidden(spec, ends, states)

@@ -13,6 +13,7 @@ from jaxcomp.llm.budget import Budget
 from jaxcomp.llm.data import batching
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.writer import Writer
+from jaxcomp.llm.models.config import Json
 from jaxcomp.llm.models.dense import Dense
 from jaxcomp.llm.models.dtypes import working_dtype
 from jaxcomp.llm.models.spec import Spec, text_config
@@ -46,6 +47,12 @@ class Machine(NamedTuple):
     device_limit: int | None
     host_limit: int | None
     is_present: bool = False
+
+
+def stated_dtype(raw: Json) -> object:
+    """The one that a config.json gives its weights, or None."""
+    keys = itertools.product((raw, text_config(raw)), ("dtype", "torch_dtype"))
+    return next((config[key] for config, key in keys if config.get(key)), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,8 +113,7 @@ class Job:
             )
         assignment.check(recipe, options)
         recipe, kind, formats, menus, notes = assignment.assign(spec, recipe, options, servable)
-        keys = itertools.product((raw, text_config(raw)), ("dtype", "torch_dtype"))
-        stated = next((config[key] for config, key in keys if config.get(key)), None)
+        stated = stated_dtype(raw)
         dtype = jnp.dtype(stated if stated in ("bfloat16", "float16") else "float32")
         budget, scales_cache = None, options.kv_cache is not None
         spec = spec.with_cache_scales() if scales_cache else spec

@@ -180,7 +180,7 @@ def _grid(scalars: Scalars, dtype: np.dtype) -> tuple[jax.Array, jax.Array | Non
             return stored
         return stored.astype(jnp.float32) + (given[name] - jax.lax.stop_gradient(given[name]))
 
-    step, zero = Scales(*map(trained, Scales._fields, _stored(scalars, dtype))).expand(grid)
+    step, zero = Scales._make(map(trained, Scales._fields, _stored(scalars, dtype))).expand(grid)
     offset = None if zero is None else (-zero * step)[..., None]
     return jax.lax.optimization_barrier((step[..., None], offset))
 

@@ -81,6 +81,7 @@ def listed(options: type) -> list[Option]:
     return [
         Option(field.name, field.type, field.default, field.metadata[Description])
         for field in dataclasses.fields(options)
+        if field.init
     ]
 
 

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from jaxcomp.llm.data import own_text, texts
 from jaxcomp.llm.data.repeats import SHARE, Seen
@@ -18,6 +18,7 @@ from jaxcomp.llm.options import Text
 from jaxcomp.llm.progress import LOG, Track
 from jaxcomp.spelling import option
 
+_Row = TypeVar("_Row", bound=Any)
 HELD_OUT = 4
 # How many of a text's further sequences are searched for new ones to hold out.
 _CANDIDATES = 1024
@@ -55,7 +56,7 @@ def from_text(
         if calibrates:
             texts.require(text, len(first), samples, length, "samples")
         if skip_repeats:
-            new = _new(first, itertools.islice(found, _CANDIDATES))
+            new = new_among(first, itertools.islice(found, _CANDIDATES))
         else:
             new = list(itertools.islice(found, HELD_OUT))
     check, name = new or first[:HELD_OUT], texts.name_of(text)
@@ -96,14 +97,14 @@ def from_model(
 
     sequences = write("calibration", samples, seed) if samples else []
     check = write("held-out", HELD_OUT, seed + _HELD_OUT_SEEDS)
-    if not (is_new := bool(_new(sequences, check))):
+    if not (is_new := bool(new_among(sequences, check))):
         LOG.warning("The model repeats itself, so KL is of text like its calibration text.")
     return Calibration(sequences, check, is_new)
 
 
-def _new(chosen: list[list[int]], others: Iterable[list[int]]) -> list[list[int]]:
+def new_among(chosen: Iterable[_Row], others: Iterable[_Row]) -> list[_Row]:
     """The first few of `others` that repeat neither a chosen sequence nor each other."""
-    seen, new = Seen(chosen), list[list[int]]()
+    seen, new = Seen(chosen), list[_Row]()
     for sequence in others:
         if seen.repeated(sequence).mean() < SHARE:
             seen.add(sequence)

@@ -1,13 +1,14 @@
 """A float or quantized language model on disk, read one block at a time."""
 
+import copy
 import dataclasses
 import functools
 import math
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from jaxcomp.llm.io.hub import TOKENIZER, Source
 from jaxcomp.llm.io.lora import Adapter
 from jaxcomp.llm.io.packed_layouts import FLOATS, Layout, Part
 from jaxcomp.llm.io.safetensors import Tensor
-from jaxcomp.llm.models import spec
+from jaxcomp.llm.models import resizing, spec
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.dense import Flat, Leaf, Params
 from jaxcomp.llm.progress import LOG
@@ -65,6 +66,18 @@ class Checkpoint:
         if isinstance(self._settings, dict) and self._settings.get(CACHE_SCHEME):
             self.config = self.config.with_cache_scales()
         self._layouts: dict[str, Layout] = {}
+
+    def resized(self, sizes: resizing.Sizes, blocks: Sequence[int] | None = None) -> Self:
+        """The same source with a smaller model's config, to plan or write that.
+
+        To be written, it needs `tensors` to be known already. It reads no blocks.
+        """
+        small = copy.copy(self)
+        small.raw_config = resizing.resized(self.raw_config, sizes, blocks)
+        small.config = spec.parse(small.raw_config)
+        if self.config.has_cache_scales:
+            small.config = small.config.with_cache_scales()
+        return small
 
     @property
     def tokenizer_source(self) -> Source:
@@ -253,6 +266,9 @@ class Checkpoint:
             )
         return self._as_params(self.read_ends())
 
+    def ends_on_host(self) -> Params:
+        return nest({self.config.parameter_name(n): x for n, x in self.read_ends().items()})
+
     def head(self, dtype: np.dtype) -> Params:
         """Returns what turns the last block's output into logits."""
         config, tensors = self.config, self.tensors
@@ -265,9 +281,11 @@ class Checkpoint:
 
     def block(self, number: int) -> Params:
         """Returns a block's parameters on the device. Quantized weights stay packed."""
+        return jax.device_put(self.block_on_host(number))
+
+    def block_on_host(self, number: int) -> Params:
         block, start = self.config.blocks[number], self.config.prefix(number)
-        flat = read_block(block, start, self.tensors, self._layouts, self.dtype)
-        return jax.device_put(nest(flat))
+        return nest(read_block(block, start, self.tensors, self._layouts, self.dtype))
 
     def lazy_params(self) -> Params:
         """The decoder's parameters, whose "layers" are an iterator that reads each in its turn."""

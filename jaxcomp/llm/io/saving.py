@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from jaxcomp.llm.io.staging import Staging
 from jaxcomp.llm.io.stored_params import StoredParams
 from jaxcomp.llm.io.writer import Writer
 from jaxcomp.llm.models.dense import Params
+from jaxcomp.ptq.report import LayerReport
 
 
 def save(
@@ -38,34 +39,48 @@ def save(
     Returns:
       The absolute path of `out`.
     """
-    folder = Path(os.path.realpath(files.local(out)))
     is_gguf = gguf_params.need_gguf(params) if format is None else format == "gguf"
     stored = (gguf_params.of if is_gguf else stored_params.of)(checkpoint, params)
-    kind = writer.choose(stored.formats, format)
+    folder, source = Path(os.path.realpath(files.local(out))), checkpoint.source
+    report = {"jaxcomp_report_version": REPORT_VERSION, destination.SAVED: True}
+    origin = {"model": source.name, "commit": source.commit, "skipped": stored.ignored}
+    write(checkpoint, stored, writer.choose(stored.formats, format), folder, report | origin)
+    return folder
+
+
+def write(
+    checkpoint: Checkpoint,
+    stored: StoredParams,
+    kind: type[Writer],
+    folder: Path,
+    report: Mapping[str, Any],
+    layers: Sequence[LayerReport] = (),
+    private: Collection[Path] = (),
+) -> dict[str, Any] | None:
+    """Writes a result beside its report, which host 0 gets back. `private` files are not copied."""
     kind.check(checkpoint.config, stored.formats)
+    result = None
     workspace, output = None, None
     try:
         with hosts.together():
             if jax.process_index() == 0:
-                destination.earlier_result(folder, saving=True)
-                copied = companions.of(checkpoint, [folder])
+                destination.earlier_result(folder, saving=destination.SAVED in report)
+                copied = companions.of(checkpoint, [folder, *private])
                 workspace = _workspace(folder)
                 staging = Staging(workspace, len(stored.blocks) + 1)
                 output = kind(checkpoint, stored.formats, stored.ignored, staging)
                 staging.start(_with_dtype(output.config(), stored.dtype), copied)
-        _write(stored, output)
+        _write(stored, output, layers)
         with hosts.together():
             if output is not None:
-                source = {"model": checkpoint.source.name, "commit": checkpoint.source.commit}
-                report = {"jaxcomp_report_version": REPORT_VERSION, destination.SAVED: True}
-                output.finish(report | source | {"skipped": stored.ignored})
+                result = output.finish(report)
                 staging.publish(folder)
                 staging.discard()
     finally:
         # A move that could not be undone leaves the only copy of the earlier result there.
         if workspace is not None and not staging.holds_replaced():
             shutil.rmtree(workspace, ignore_errors=True)
-    return folder
+    return result
 
 
 def _workspace(out: Path) -> Path:
@@ -80,12 +95,12 @@ def _with_dtype(config: Mapping[str, Any], dtype: np.dtype) -> dict[str, Any]:
     return {**config, **dict.fromkeys(keys, dtype.name)}
 
 
-def _write(stored: StoredParams, output: Writer | None) -> None:
+def _write(stored: StoredParams, output: Writer | None, layers: Sequence[LayerReport]) -> None:
     """All hosts gather each shard, and the one that has an `output` writes it."""
     ends = hosts.gather(stored.ends)
     with hosts.together():
         if output is not None:
-            output.write_ends(ends)
+            output.write_ends(ends, layers)
     del ends
     for number, block in enumerate(stored.blocks):
         params = hosts.gather(block.params)

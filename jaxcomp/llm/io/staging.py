@@ -153,6 +153,10 @@ class Staging:
         stored = safetensors.header(self._folder / self._name(shard))
         return {name: stored[name] for name in self._record(shard)["bytes"]}
 
+    def layers(self) -> list[dict[str, Any]]:
+        """The reports of the layers in all shards."""
+        return [layer for shard in range(self._shards) for layer in self._record(shard)["layers"]]
+
     def finish(self, report: Mapping[str, Any]) -> dict[str, Any]:
         """Writes the index and the report, reads everything back, and returns the whole report."""
         records = {self._name(shard): self._record(shard) for shard in range(self._shards)}
@@ -161,8 +165,7 @@ class Staging:
         write_json(self._folder / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
         digests = {name: record["sha256"] for name, record in records.items()}
         digests |= files.digests(self._folder, [INDEX])
-        layers = [layer for record in records.values() for layer in record["layers"]]
-        whole = self._seal({**report, "bytes": size, "layers": layers}, digests)
+        whole = self._seal({**report, "bytes": size, "layers": self.layers()}, digests)
         safetensors.locate(Source(self._folder))  # As any reader would, with every checksum.
         return whole
 
@@ -177,9 +180,8 @@ class Staging:
         files.sync(path)
         for name in self._copied().keys() & LICENCES:
             files.sync(shutil.copyfile(self._folder / name, self._joined / name))
-        layers = [layer for shard in range(self._shards) for layer in self._record(shard)["layers"]]
         whole = checksums.sealed(
-            {**report, "bytes": path.stat().st_size, "layers": layers},
+            {**report, "bytes": path.stat().st_size, "layers": self.layers()},
             files.digests(self._joined, files.visible(self._joined)),
         )
         write_json(self._joined / REPORT, whole)

@@ -54,8 +54,8 @@ def of(checkpoint: Checkpoint, params: Params) -> StoredParams:
         raise TypeError(f"params must be the dict that load gave, not a {type(params).__name__}.")
     if params.keys() == {"model", "quant"}:
         raise ValueError(
-            "These params hold the quantizers of fake_quantize or pack, which a Hugging Face "
-            'folder has no place for. Use jaxcomp.save, or pass the float params["model"].'
+            "These params hold the quantizers of fake_quantize or pack. Pass the function that "
+            "came with them."
         )
     spec, given = checkpoint.config, paths.flatten(params)
     pairs = [(spec.prefix(number), block) for number, block in enumerate(spec.blocks)]
@@ -135,8 +135,9 @@ def _compare(leaves: Flat, shapes: Mapping[str, tuple[int, ...]], packable: set[
             raise TypeError(f"{name} must be an array, not a {type(leaf).__name__}.")
         if leaf.shape != shapes[name]:
             raise ValueError(
-                f"{name} has the shape {leaf.shape}, and config.json gives it {shapes[name]}. A "
-                "pruned model does not fit a Hugging Face folder. Use jaxcomp.save for it."
+                f"{name} has the shape {leaf.shape}, and config.json gives it {shapes[name]}. For "
+                "a pruned model, prune with the groups of jaxcomp.llm.find_groups, and pass the "
+                "function that shrink returned. jaxcomp.save takes any shape."
             )
         if leaf.dtype not in FLOATS:
             raise ValueError(f"{name} is {leaf.dtype}, not float32, bfloat16 or float16.")

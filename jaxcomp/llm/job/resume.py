@@ -30,10 +30,8 @@ _ACTIVATIONS_1 = re.compile(
 _LONGEST_NAME = 255
 
 
-def _place(out: Path) -> Path:
-    """Beside the destination, unless files could not move from there into it."""
-    host = jax.process_index()
-    suffix = f".partial{f'-{host}' if host else ''}"
+def place(out: Path, suffix: str) -> Path:
+    """A hidden folder beside the destination, unless files could not move from there into it."""
     name = f".{out.name}{suffix}"
     if len(os.fsencode(name)) > _LONGEST_NAME:
         name = f".{hashlib.sha256(os.fsencode(out.name)).hexdigest()}{suffix}"
@@ -54,7 +52,8 @@ class Workspace:
     """
 
     def __init__(self, out: Path) -> None:
-        self.folder = _place(out)
+        host = jax.process_index()
+        self.folder = place(out, f".partial{f'-{host}' if host else ''}")
         self.spill, self.text = self.folder / "spill", self.folder / _TEXT
         self.prepared = self.folder / "prepared.json"
 
@@ -143,13 +142,8 @@ class Workspace:
         files.prune(self.spill)
 
 
-@contextlib.contextmanager
-def claim(out: Path) -> Iterator[Workspace]:
-    """Yields this host's workspace, locked. It is deleted unless it holds progress."""
-    space = Workspace(out)
-    space.require_ours()
-    space.folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(space.folder / _LOCK)
+def locked(path: Path, out: Path) -> filelock.BaseFileLock:
+    lock = filelock.FileLock(path)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -157,6 +151,16 @@ def claim(out: Path) -> Iterator[Workspace]:
             f"Another run is writing {out}. Wait for it, or choose another {option('out')}. "
             "Processes that are to share one job must be joined as its hosts."
         ) from None
+    return lock
+
+
+@contextlib.contextmanager
+def claim(out: Path) -> Iterator[Workspace]:
+    """Yields this host's workspace, locked. It is deleted unless it holds progress."""
+    space = Workspace(out)
+    space.require_ours()
+    space.folder.mkdir(parents=True, exist_ok=True)
+    lock = locked(space.folder / _LOCK, out)
     try:
         if not space.is_needed():
             space.start({})

@@ -7,6 +7,8 @@ import jax
 # The MB that Python, JAX and its compiler take on a CPU, for plain rounding, rounding with
 # statistics, and GPTQ. Each is the highest figure of `benchmarks.large_models runtime`.
 CPU_RUNTIME_MB = (342, 381, 479) if jax.__version_info__ < (0, 11) else (312, 336, 395)
+# The same for `compress`.
+CPU_TRAINING_MB = 800
 # An allowance for an accelerator's libraries, which was enough beside an H100.
 ACCELERATOR_RUNTIME_MB = 6000
 # Activations fill only this share of a limit, since the other terms may be slightly low.
@@ -15,7 +17,7 @@ FILL = 0.95
 STARTUP_SECONDS = 4.0
 # For each distinct block, by the recipes of CPU_RUNTIME_MB, and for each loop that writes text.
 COMPILE_SECONDS = 4.0, 8.0, 12.0
-TEXT_COMPILE_SECONDS = 4.0
+TEXT_COMPILE_SECONDS, TRAINING_COMPILE_SECONDS = 4.0, 30.0
 # Reading or writing a file, with its checksums.
 DISK_BYTES_PER_SECOND = 300e6
 

@@ -11,6 +11,7 @@ from jaxcomp.llm import malloc, scoring
 from jaxcomp.llm.memory import constants, shapes
 from jaxcomp.llm.memory.quantity import named
 from jaxcomp.llm.memory.shapes import Kind, Readers
+from jaxcomp.llm.models.block import weights as block_weights
 from jaxcomp.llm.settings import Job
 from jaxcomp.ptq import footprint, stacks
 
@@ -105,7 +106,7 @@ class Estimates:
     def own_text(self, rows: int) -> Part:
         """The whole model, and a 16-bit key-value cache for this many sequences."""
         kinds = self._kinds.items()
-        weights = sum(count * shapes.weights(kind.block) for kind, count in kinds)
+        weights = sum(count * block_weights(kind.block) for kind, count in kinds)
         size = (
             self._stored * named("all_weights", weights, "weights in all blocks")
             + self._working * self._ends_size
@@ -155,7 +156,7 @@ class Estimates:
         yield Part(PROGRESS, "disk", 2 * self._working * self._between_blocks() / hosts)
 
     def _block(self, kind: Kind) -> Iterator[Part]:
-        weights = named("block", shapes.weights(kind.block), "weights in a block")
+        weights = named("block", block_weights(kind.block), "weights in a block")
         yield Part(
             "block weights", "device", (self._stored * weights + self._packed(kind)) / self._split
         )
@@ -164,7 +165,7 @@ class Estimates:
     def _survey(self, kind: Kind) -> Part:
         """A whole block on one device and, for gradients, all that one sequence makes in it."""
         job = self._job
-        weights = named("block", shapes.weights(kind.block), "weights in a block")
+        weights = named("block", block_weights(kind.block), "weights in a block")
         size = kind.block.forward_bytes(job.length, job.working_dtype.itemsize, "cpu")
         one = named("length", job.length, "tokens in a sequence") * named(
             "unfused", size, "bytes that a token takes inside a block, without fused attention"
@@ -176,7 +177,7 @@ class Estimates:
     def _tuning(self, kind: Kind) -> Part:
         """Places, Adam's two moments, gradients and rounded weights, and a backward pass."""
         job = self._job
-        weights = named("block", shapes.weights(kind.block), "weights in a block")
+        weights = named("block", block_weights(kind.block), "weights in a block")
         size = kind.block.forward_bytes(job.length, job.working_dtype.itemsize, "cpu")
         each = named(
             "unfused", size, "bytes that a token takes inside a block, without fused attention"

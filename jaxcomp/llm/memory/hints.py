@@ -13,7 +13,7 @@ from jaxcomp.spelling import option
 _MOST_DEVICES, _SHORTEST = 64, 128
 
 
-class _Excess(NamedTuple):
+class Excess(NamedTuple):
     """A peak that is above its limit, and the option that sets the limit."""
 
     where: str
@@ -26,30 +26,34 @@ def problem(job: Job, placed: Placement) -> str | None:
     """Returns why the job cannot run, with hints, or None if it can."""
     lacks_text = job.samples and not job.has_text and not placed.schedule.writing_rows
     text = option("calibration", "FILE")
-    if excesses := _excesses(job, placed):
-        needs = " and ".join(
-            f"{size(each.peak)} {each.where}, where the limit is {size(each.limit)}"
-            for each in excesses
-        )
-        raised = (option(each.option, f"{-(-each.peak // 2**20)}MiB") for each in excesses)
-        hints = [*_hints(job), f"{' and '.join(raised)}, if the machine has that much"]
-        both = f"{text} and " if lacks_text else ""
-        return f"This job needs {needs}. It would fit with {both}one of: {'; '.join(hints)}."
-    if lacks_text:
-        cause = "too large to write its own calibration text in this memory"
-        cause = "on several hosts, and cannot write its own text" if job.hosts > 1 else cause
-        return f"The model is {cause}. The job fits with {text}."
-    return None
+    if found := excesses(job, placed.peak_host, placed.peak_device):
+        return explained(found, [*_hints(job)], f"{text} and " if lacks_text else "")
+    return without_text(job, text) if lacks_text else None
 
 
-def _excesses(job: Job, placed: Placement) -> list[_Excess]:
+def explained(found: list[Excess], hints: list[str], also: str = "") -> str:
+    needs = " and ".join(
+        f"{size(each.peak)} {each.where}, where the limit is {size(each.limit)}" for each in found
+    )
+    raised = (option(each.option, f"{-(-each.peak // 2**20)}MiB") for each in found)
+    hints = [*hints, f"{' and '.join(raised)}, if the machine has that much"]
+    return f"This job needs {needs}. It would fit with {also}one of: {'; '.join(hints)}."
+
+
+def without_text(job: Job, hint: str) -> str:
+    cause = "too large to write its own calibration text in this memory"
+    cause = "on several hosts, and cannot write its own text" if job.hosts > 1 else cause
+    return f"The model is {cause}. The job fits with {hint}."
+
+
+def excesses(job: Job, host: int, device: int) -> list[Excess]:
     host_option = "memory_limit" if job.machine.platform == "cpu" else "host_memory_limit"
     peaks = (
-        ("on each device", placed.peak_device, job.machine.device_limit, "memory_limit"),
-        ("on the host", placed.peak_host, job.machine.host_limit, host_option),
+        ("on each device", device, job.machine.device_limit, "memory_limit"),
+        ("on the host", host, job.machine.host_limit, host_option),
     )
     return [
-        _Excess(where, peak, limit, name)
+        Excess(where, peak, limit, name)
         for where, peak, limit, name in peaks
         if limit is not None and peak > limit
     ]
@@ -59,7 +63,8 @@ def _hints(job: Job) -> Iterator[str]:
     """Each change of one option with which the job fits."""
 
     def fits(changed: Job) -> bool:
-        return not _excesses(changed, placement.place(changed, 0))
+        placed = placement.place(changed, 0)
+        return not excesses(changed, placed.peak_host, placed.peak_device)
 
     recipe, replace = job.recipe, dataclasses.replace
     if job.layer_parallel and fits(replace(job, layer_parallel=False)):

@@ -28,7 +28,7 @@ class Term(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """What `jaxcomp quantize` will need. Print it for the verdict, or `explain()` for the formulas.
+    """What a job will need. Print it for the verdict, or `explain()` for the formulas.
 
     Attributes:
       peak_host_bytes: the peak resident size of each process. On a CPU it includes the devices'.

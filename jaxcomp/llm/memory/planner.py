@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections.abc import Mapping
 
 from jaxcomp.llm.data import calibration, own_text
 from jaxcomp.llm.memory import constants, hints, placement, quantity, timing
@@ -17,7 +18,7 @@ _LARGEST_TO_CHECK = 2**31
 
 def make(job: Job) -> Plan:
     """Plans a job from its shapes alone. Nothing runs on a device."""
-    rows, formats = _writing_rows(job), job.formats
+    rows, formats = writing_rows(job), job.formats
     placed = placement.place(job, rows)
     output = job.kind.nbytes(job.config, formats, job.dtype) + job.overhead
     # Shards are joined into one file, and packed tables are also kept with the progress.
@@ -25,7 +26,7 @@ def make(job: Job) -> Plan:
     staged = output * job.kind.IS_ONE_FILE + sum(
         x.nbytes(shape, job.dtype) for x in job.tables.values()
     )
-    terms, symbols = _terms(placed.parts)
+    terms, symbols = described(placed.parts, {})
     return Plan(
         peak_host_bytes=placed.peak_host,
         peak_device_bytes=placed.peak_device,
@@ -42,7 +43,7 @@ def make(job: Job) -> Plan:
     )
 
 
-def _writing_rows(job: Job) -> int:
+def writing_rows(job: Job) -> int:
     """The most sequences that the model has the memory to write at once."""
     if job.has_text or job.hosts > 1:
         return 0
@@ -55,9 +56,11 @@ def _writing_rows(job: Job) -> int:
     return next((n for n in range(most, 0, -1) if used + sizes.own_text(n).size <= room), 0)
 
 
-def _terms(parts: list[Part]) -> tuple[list[Term], dict[str, Symbol]]:
+def described(
+    parts: list[Part], known: Mapping[str, Symbol]
+) -> tuple[list[Term], dict[str, Symbol]]:
     """Describes the parts. Where they come from different layers, a name gets a suffix."""
-    terms, symbols = [], dict[str, Symbol]()
+    terms, symbols = [], dict(known)
     for part in parts:
         description = quantity.describe(part.size)
         formula = description.formula

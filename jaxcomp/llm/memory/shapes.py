@@ -65,11 +65,6 @@ def kinds(job: Job) -> collections.Counter[Kind]:
     return found
 
 
-def weights(block: Block) -> int:
-    """The weights of a block's dense layers and experts."""
-    return sum(math.prod(layer.shape) for layer in (*block.layers().values(), *block.floats()))
-
-
 def outer_weights(spec: Spec) -> int:
     """Those of the tensors outside the blocks. A tied head is not counted."""
     shapes = (s for name, s in spec.outer_shapes().items() if not (spec.tied and name == spec.head))

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxcomp.llm.data import calibration, own_text
 from jaxcomp.llm.memory import constants, shapes
+from jaxcomp.llm.models.block import weights as block_weights
 from jaxcomp.llm.settings import Job
 from jaxcomp.ptq import footprint
 
@@ -27,16 +28,21 @@ class Duration(NamedTuple):
 
 def estimate(job: Job, writing_rows: int, output_bytes: int) -> Duration:
     """If the job is for this machine, a matrix product is timed on it first."""
-    platform = job.machine.platform
-    speed = constants.SPEEDS[platform]
+    platform, speed = job.machine.platform, speed_of(job)
     if job.machine.is_present:
-        speed = speed._replace(flops=_measure(job.working_dtype, platform))
         basis = f"the {_rate(speed.flops)} of a product timed on this machine"
     else:
         basis = f"a nominal {_rate(speed.flops)} for each {speed.name}"
     if platform != "cpu":
         basis += "; its figures for accelerators are rough"
     return Duration(_steps(job, speed, writing_rows, output_bytes), basis)
+
+
+def speed_of(job: Job) -> constants.Speed:
+    speed = constants.SPEEDS[platform := job.machine.platform]
+    if job.machine.is_present:
+        return speed._replace(flops=_measure(job.working_dtype, platform))
+    return speed
 
 
 def _steps(
@@ -48,7 +54,7 @@ def _steps(
     forward = factoring = solving = weights = token_flops = 0.0
     for kind, count in kinds.items():
         token_flops += count * kind.block.flops(job.length)
-        weights += count * shapes.weights(kind.block)
+        weights += count * block_weights(kind.block)
         for readers in kind.readers():
             inputs, outputs, matrices = readers.inputs, readers.outputs, count * readers.count
             forward += (
@@ -88,15 +94,15 @@ def _steps(
         flops = token_flops * (job.survey_tokens + 3 * job.probe_tokens)
         steps["surveying"] = (flops + 6 * table * job.probe_tokens) / (speed.forward * rate)
     if writing_rows:
-        steps["writing text"] = _writing_seconds(job, speed, writing_rows)
+        steps["writing text"] = writing_seconds(job, speed, writing_rows)
     return steps
 
 
-def _writing_seconds(job: Job, speed: constants.Speed, rows: int) -> float:
+def writing_seconds(job: Job, speed: constants.Speed, rows: int) -> float:
     """Each position of each pass reads the whole model and, on average, half the cache."""
     blocks, table = job.config.blocks, job.config.vocabulary * job.config.hidden
     flops = (sum(block.flops(job.length) for block in blocks) + 2 * table) / speed.forward
-    model = job.dtype.itemsize * sum(map(shapes.weights, blocks))
+    model = job.dtype.itemsize * sum(map(block_weights, blocks))
     model += job.working_dtype.itemsize * table
     seconds = 0.0
     for count in filter(None, (job.samples, calibration.HELD_OUT)):

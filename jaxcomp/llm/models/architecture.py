@@ -21,6 +21,8 @@ class TokenizerClass(NamedTuple):
 
 
 ALWAYS_GENERIC = TokenizerClass(fixed=True)
+# The usual values of `Architecture.resizable`.
+DENSE, SPARSE = ("mlp", "heads", "residual", "blocks"), ("experts", "heads", "blocks")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +76,9 @@ class Architecture:
       only: for some keys, the one value that is supported, or `...` for any.
       needs_start: whether it predicts badly in a sequence that lacks the start token.
       twin: makes what a model with packed experts is written as, if transformers needs that.
+      resizable: the dimensions that it can be pruned in, such that servers read the result. For
+        "heads" and "residual", they must all honour a `head_dim`.
+      heads_divide_hidden: whether transformers refuses a config in which they do not.
     """
 
     model_type: str
@@ -88,3 +93,5 @@ class Architecture:
     needs_start: bool = False
     twin: Callable[[Config], Twin | None] = lambda _: None
     names: Names = dataclasses.field(default_factory=Names)
+    resizable: tuple[str, ...] = ("mlp", "blocks")
+    heads_divide_hidden: bool = False

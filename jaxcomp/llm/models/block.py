@@ -1,6 +1,7 @@
 """One block of a decoder: its maths, and all that the rest of jaxcomp asks about its shape."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -120,5 +121,10 @@ class Block:
     def flops(self, length: int) -> int:
         """The operations of a forward pass, for each token of sequences of this length."""
         layers = *self.layers().values(), *self.floats()
-        weights = sum(each.active * each.outputs * each.inputs for each in layers)
-        return 2 * weights + self.attention.flops(length)
+        used = sum(each.active * each.outputs * each.inputs for each in layers)
+        return 2 * used + self.attention.flops(length)
+
+
+def weights(block: Block) -> int:
+    """The weights of a block's dense layers and experts."""
+    return sum(math.prod(layer.shape) for layer in (*block.layers().values(), *block.floats()))

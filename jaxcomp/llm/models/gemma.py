@@ -69,6 +69,8 @@ GEMMA2 = Architecture(
     logits=lambda config: Logits(cap=config.optional("final_logit_softcapping")),
     layer_types=(FULL, SLIDING),
     needs_start=True,
+    resizable=("mlp", "heads", "blocks"),
+    heads_divide_hidden=True,
 )
 GEMMA3 = dataclasses.replace(
     GEMMA2,

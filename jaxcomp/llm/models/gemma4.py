@@ -160,6 +160,7 @@ GEMMA4 = dataclasses.replace(
     embedding=_embedding,
     norm=RMSNorm.read,
     only={"use_bidirectional_attention": "vision", "per_layer_config": ...},
+    resizable=(),
 )
 GEMMA4_UNIFIED = dataclasses.replace(
     GEMMA4,

@@ -68,4 +68,5 @@ GPT_OSS = Architecture(
     },
     block=_block,
     layer_types=(FULL, SLIDING),
+    resizable=("experts", "blocks"),
 )

@@ -85,4 +85,5 @@ GRANITE_MOE = dataclasses.replace(
     block=lambda config, _: _block(config, _experts(config)),
     names=Names(aliases=((r"\.router\.weight$", ".router.layer.weight"),)),
     twin=_as_mixtral,
+    resizable=("experts", "blocks"),
 )

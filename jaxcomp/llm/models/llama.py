@@ -1,6 +1,6 @@
 """Llama, and the many models that are published under its model type."""
 
-from jaxcomp.llm.models.architecture import Architecture
+from jaxcomp.llm.models.architecture import DENSE, Architecture
 from jaxcomp.llm.models.attention import Attention
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.config import Config
@@ -38,4 +38,6 @@ LLAMA = Architecture(
         "max_position_embeddings": 2048,
     },
     block=_block,
+    resizable=DENSE,
+    heads_divide_hidden=True,
 )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxcomp.llm.models import rope
-from jaxcomp.llm.models.architecture import ALWAYS_GENERIC, Architecture, Names
+from jaxcomp.llm.models.architecture import ALWAYS_GENERIC, DENSE, SPARSE, Architecture, Names
 from jaxcomp.llm.models.attention import Attention, Heads
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.config import FULL, SLIDING, Config
@@ -63,6 +63,7 @@ MISTRAL = Architecture(
     },
     block=_mistral,
     layer_types=(FULL, SLIDING),
+    resizable=DENSE,
 )
 MINISTRAL = dataclasses.replace(MISTRAL, model_type="ministral")
 MINISTRAL3 = Architecture(
@@ -87,6 +88,7 @@ MINISTRAL3 = Architecture(
         },
     },
     block=_ministral3,
+    resizable=DENSE,
 )
 MIXTRAL = Architecture(
     model_type="mixtral",
@@ -102,4 +104,5 @@ MIXTRAL = Architecture(
     },
     block=_mixtral,
     names=Names(aliases=((r"\.mlp\.", ".block_sparse_moe."),)),
+    resizable=SPARSE,
 )

@@ -5,7 +5,7 @@ Qwen3 may have experts, and be the text model of Qwen3-VL.
 
 import dataclasses
 
-from jaxcomp.llm.models.architecture import Architecture, TokenizerClass
+from jaxcomp.llm.models.architecture import DENSE, SPARSE, Architecture, TokenizerClass
 from jaxcomp.llm.models.attention import Attention
 from jaxcomp.llm.models.block import Block
 from jaxcomp.llm.models.config import FULL, SLIDING, Config
@@ -83,6 +83,7 @@ QWEN3 = dataclasses.replace(
     defaults={**QWEN2.defaults, "head_dim": 128},
     block=lambda config, index: _qwen3(config, _window(config, index), GatedMLP.read(config)),
     only={"use_qk_norm": ...},  # Qwen3-Coder states it. The norms are there either way.
+    resizable=DENSE,
 )
 QWEN3_MOE = Architecture(
     model_type="qwen3_moe",
@@ -101,6 +102,7 @@ QWEN3_MOE = Architecture(
     },
     block=_moe,
     only=QWEN3.only,
+    resizable=SPARSE,
 )
 _VL = {"max_position_embeddings": 128000, "rope_theta": 500_000}
 QWEN3_VL = Architecture(
@@ -108,6 +110,7 @@ QWEN3_VL = Architecture(
     defaults={**QWEN3.defaults, **_VL},
     block=lambda config, _: _qwen3(config, None, GatedMLP.read(config)),
     only=QWEN3.only,
+    resizable=DENSE,
 )
 QWEN3_VL_MOE = Architecture(
     model_type="qwen3_vl_moe_text",
@@ -124,4 +127,5 @@ QWEN3_VL_MOE = Architecture(
     },
     block=_vl_moe,
     only={**QWEN3.only, "norm_topk_prob": True},
+    resizable=SPARSE,
 )

@@ -94,4 +94,5 @@ QWEN3_5_MOE = dataclasses.replace(
     },
     block=lambda config, index: _block(config, index, _experts(config)),
     only={**QWEN3_5.only, "norm_topk_prob": True, "mlp_only_layers": []},
+    resizable=("experts", "blocks"),
 )

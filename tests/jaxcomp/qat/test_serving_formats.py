@@ -23,8 +23,8 @@ def train(apply, params, tx, x, y, steps):
 @pytest.mark.parametrize("scheme", KINDS)
 def test_the_codes_that_were_trained_are_packed(scheme):
     apply, params = jaxcomp.fake_quantize(mlp, PARAMS, X, weights=scheme)
-    steps = train(apply, params, optax.adam(2e-4), X, mlp(PARAMS, X), 30)
-    assert steps[-1][2] < 0.9 * steps[0][2]
+    steps = train(apply, params, optax.adam(3e-3), X, normal(2, 48, 8), 30)
+    assert steps[-1][2] < 0.5 * steps[0][2]
     packed = jaxcomp.pack(apply, steps[-1][0])
     weight = packed[1]["model"]["fc1"]["w"]
     assert learned_format.format_of(weight).name == scheme.partition(":")[0]

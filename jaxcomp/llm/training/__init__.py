@@ -1,0 +1,1 @@
+"""The work of `compress`: prunes, quantizes and retrains a model, with the float one as teacher."""
