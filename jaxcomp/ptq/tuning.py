@@ -71,13 +71,13 @@ class Tuned(NamedTuple):
         params = paths.replace(packed, dense)
         return Compressed(function).run(params, Inputs(inputs, {}), {}, direct=direct)
 
-    def moved(self, directions: "Tuned", rate: Any) -> "Tuned":
-        """Goes against directions of unit size, such as Adam's. A `rate` of 1 is the usual one."""
+    def moved(self, directions: "Tuned", place_rate: Any, rate: Any) -> "Tuned":
+        """Goes against directions of unit size, such as Adam's. Rates of 1 suit a block's `Fit`."""
         places, scalars, finest = {}, {}, 1
         for name, own in self.scalars.items():
             grid, old = Layout.of(own).format.grid, self.places[name]
             top = 2 ** (grid.bits - 1) - 1
-            step = rate * _PLACE_RATE / top**0.5 * grid.spacing(old)
+            step = place_rate * _PLACE_RATE / top**0.5 * grid.spacing(old)
             places[name] = learned_format.within(old - step * directions.places[name], own)
             scalars[name] = _by_shares(own, directions.scalars[name], rate / top)
             finest = max(finest, top)
@@ -134,4 +134,4 @@ class Fit:
         directions, state = self.optimizer.update(
             jax.grad(self.error)(tuned, packed, *batch), state
         )
-        return tuned.moved(directions, rate), state
+        return tuned.moved(directions, rate, rate), state

@@ -18,8 +18,9 @@ from jaxcomp.qat.transforms import prune
 
 # The first steps only rank the channels. Those then fade out over a share of all steps.
 _PROBING, _MOST_PROBING, _FADING = 0.05, 16, 0.3
-# The rate of `Tuned.moved` that goes with the default rate.
-_TUNING_RATE = 1.0
+# The rates of `Tuned.moved` at the default rate, times the root of the steps. A batch says little of
+# one code, so places also walk at random, and must not get far that way.
+_TUNING_RATES = 4, 24
 
 
 def _axes(name: str, shape: tuple[int, ...]) -> FactorAxes:
@@ -67,10 +68,10 @@ def finishing(steps: int, rate: float) -> optax.GradientTransformation:
     scaling = scale_by_adafactor(axes=_axes, multiply_by_parameter_scale=False)
 
     def update(gradients: Params, state: Any, params: Any) -> tuple[Params, Any]:
-        now = _TUNING_RATE * rate / RATE * (1 - state.count / steps)
+        now = rate / RATE * (1 - state.count / steps) / steps**0.5
         directions, state = scaling.update(gradients, state)
         pairs = zip(params["tuned"], directions["tuned"], strict=True)
-        moved = {"tuned": [tuned.moved(way, now) for tuned, way in pairs]}
+        moved = {"tuned": [tuned.moved(way, *(now * x for x in _TUNING_RATES)) for tuned, way in pairs]}
         return jax.tree.map(jnp.subtract, moved, params), state
 
     return optax.GradientTransformation(scaling.init, update)

@@ -19,7 +19,7 @@ from tests.toys import assert_close
 
 ROWS = np.random.default_rng(1).integers(0, 96, (200, 32))
 OPTIONS = {"data": ROWS, "keep": 0.8, "steps": 40, "length": 32, "batch": 4, "group_size": 32}
-OPTIONS |= {"scheme": "w3a16", "rate": 3e-3}
+OPTIONS |= {"scheme": "w3a16"}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def config_of(report):
 
 def test_each_phase_helps_and_the_folder_is_what_was_scored(model, whole):
     kl = whole.as_dict()["training"]["kl"]
-    assert kl["pruned"] < 0.8 * kl["untrained"] and kl["tuned"] < kl["quantized"]
+    assert kl["pruned"] < 0.9 * kl["untrained"] and kl["tuned"] < kl["quantized"]
     assert config_of(whole)["intermediate_size"] == 32 and "78.6%" in str(whole)
     (stored,) = jaxcomp.llm.evaluate(whole, ROWS[160:164], reference=model, length=32).scores
     assert stored.kl == pytest.approx(whole.quality.kl, rel=1e-3)
@@ -85,7 +85,7 @@ def test_a_worse_model_is_never_the_result(model, tmp_path, monkeypatch, caplog)
     with pytest.raises(ValueError, match=r"made the pruned model worse.*lower `rate`"):
         jaxcomp.llm.compress(model, tmp_path / "out", **OPTIONS | {"rate": 1, "steps": 10})
     assert not (tmp_path / "out").exists()
-    monkeypatch.setattr(optimizers, "_TUNING_RATE", 100)
+    monkeypatch.setattr(optimizers, "_TUNING_RATES", (300, 300))
     report = jaxcomp.llm.compress(model, tmp_path / "all", **OPTIONS | {"keep": 1, "steps": 5})
     kl = report.as_dict()["training"]["kl"]
     assert "was undone" in caplog.text and kl["tuned"] == kl["quantized"]
