@@ -98,6 +98,16 @@ def _by_shares(values: Any, directions: Any, rate: Any) -> Any:
     return jax.tree.map(lambda x, way: x - rate * _SHARE_RATE * abs(x) * way, values, directions)
 
 
+def relative_errors(x: jax.Array, target: jax.Array) -> jax.Array:
+    """Each token's squared error in [..., width], as a share of its squared size.
+
+    The next norm divides by that size, which in a few tokens is a hundred times the usual.
+    """
+    target = target.astype(jnp.float32)
+    size = jnp.square(target).sum(-1)
+    return jnp.square(x - target).sum(-1) / jnp.where(size > 0, size, 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Fit:
     """Brings the outputs of a packed function near the float one's. It is static under jit.
@@ -113,14 +123,9 @@ class Fit:
     def error(
         self, tuned: Tuned, packed: PyTree, x: jax.Array, mask: jax.Array, target: jax.Array
     ) -> jax.Array:
-        """The mean over tokens of the squared error, as a share of each one's squared size.
-
-        The next norm divides by that size, which in a few tokens is a hundred times the usual.
-        """
-        y, target = tuned.run(self.function, packed, x, mask, dtype=x.dtype), jnp.float32(target)
-        size = jnp.square(target).sum(-1) + jnp.finfo(jnp.float32).tiny
-        shares = jnp.square(y - target).sum(-1) / jnp.where(mask, size, 1)
-        return jnp.where(mask, shares, 0).sum() / jnp.maximum(mask.sum(), 1)
+        """The mean of `relative_errors` over the real tokens."""
+        errors = relative_errors(tuned.run(self.function, packed, x, mask, dtype=x.dtype), target)
+        return (errors * mask).sum() / jnp.maximum(mask.sum(), 1)
 
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:

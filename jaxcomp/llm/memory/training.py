@@ -71,8 +71,10 @@ def _parts(run: Compression) -> list[Part]:
     ends = named("ends", shapes.outer_weights(source), "weights outside the blocks")
     block = max(source.blocks, key=weights)
     one = named("block", weights(block), "weights in a block")
-    each = sum(source.width + run.keeps_products * compression.products(x) for x in source.blocks)
-    saved = named("saved", each, "numbers of a token that wait for the backward pass")
+    each = sum(
+        2 * source.width + run.keeps_products * compression.products(x) for x in source.blocks
+    )
+    saved = named("saved", each, "numbers that both models' blocks keep of a token")
     unfused = block.forward_bytes(job.length, job.working_dtype.itemsize, "cpu")
     inside = named(
         "unfused", unfused, "bytes that a token takes inside a block, without fused attention"

@@ -13,12 +13,15 @@ from jaxcomp.graph import paths
 from jaxcomp.llm.models import decoder
 from jaxcomp.llm.models.dense import Params
 from jaxcomp.llm.training.devices import EVERY, HOSTS, LOCAL, Devices
-from jaxcomp.llm.training.stacked import Stacked, ends_of, gathered
+from jaxcomp.llm.training.stacked import Stacked, Watch, ends_of, gathered, matrices_in
 from jaxcomp.ptq import compiling
+from jaxcomp.ptq.tuning import relative_errors
 
 _BATCH = jax.P(EVERY)
 # The logit that makes a drawn token certain.
 _CERTAIN = 1e4
+# The weight of the blocks' mean relative squared error, beside the KL divergence in nats.
+_MATCHING = 30
 
 
 class State(NamedTuple):
@@ -49,6 +52,7 @@ class Distiller:
     Attributes:
       chunk: the tokens whose logits a device holds at once.
       gradient_bits: those of `compressed_mean` between hosts, or None to send floats.
+      matched: for each of the student's blocks, the teacher's whose output it learns too, if any.
       probing: for this many steps, the labels are drawn from the teacher. The gradient of a student
         that still equals it would otherwise be 0, and say nothing of its channels.
     """
@@ -59,6 +63,7 @@ class Distiller:
     optimizer: optax.GradientTransformation
     chunk: int
     gradient_bits: int | None = None
+    matched: tuple[int, ...] = ()
     probing: int = 0
 
     def start(self, trained: Params) -> State:
@@ -108,8 +113,8 @@ class Distiller:
         specs = self.on.specs(trained), Fixed(*map(self.on.specs, fixed))
 
         def on_device(trained: Params, fixed: Fixed, ids: jax.Array, mask: jax.Array) -> jax.Array:
-            x, ends = self._forward(self.student, fixed.student | trained, _own(specs), ids)
-            y, theirs = self._forward(self.teacher, fixed.teacher, specs[1].teacher, ids)
+            x, ends, _ = self._forward(self.student, fixed.student | trained, _own(specs), ids)
+            y, theirs, _ = self._forward(self.teacher, fixed.teacher, specs[1].teacher, ids)
 
             def divergence(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
                 target = decoder.logits(self.teacher.spec, theirs, pair[1])
@@ -129,14 +134,12 @@ class Distiller:
         )
 
     def _forward(
-        self, function: Stacked, model: Params, specs: Params, ids: jax.Array
-    ) -> tuple[jax.Array, Params]:
-        """Returns the last block's output, and the ends, whole."""
-        narrow = jax.tree.map(
-            lambda w: w.astype(function.dtype) if w.ndim > 1 else w, ends_of(model)
-        )
-        ends = gathered(narrow, ends_of(specs))
-        return function.states(model | ends, specs, ids), ends
+        self, function: Stacked, model: Params, specs: Params, ids: jax.Array, *watch: Watch
+    ) -> tuple[jax.Array, Params, Any]:
+        """Returns the last block's output, the ends, whole, and what was watched."""
+        ends = gathered(matrices_in(ends_of(model), function.dtype), ends_of(specs))
+        x, seen = function.states(model | ends, specs, ids, *watch)
+        return x, ends, seen
 
     def _chunks(self, x: jax.Array) -> jax.Array:
         """Lays [rows, positions, ...] out as [chunks, chunk, ...], with zeros at the end."""
@@ -148,12 +151,21 @@ class Distiller:
         self, specs: Any, trained: Params, fixed: Fixed, ids: Any, mask: Any, count: jax.Array
     ) -> tuple[jax.Array, Params]:
         """This device's share of the loss and its gradient. Each chunk's logits are made once."""
-        y, theirs = self._forward(self.teacher, fixed.teacher, specs[1].teacher, ids)
-        (x, ends), pull = jax.vjp(
-            lambda trained: self._forward(self.student, fixed.student | trained, _own(specs), ids),
+        shares = mask / jnp.maximum(jax.lax.psum(mask.sum(), EVERY), 1)
+        y, theirs, outputs = self._forward(
+            self.teacher, fixed.teacher, specs[1].teacher, ids, lambda _, y: y
+        )
+
+        def error(number: jax.Array, x: jax.Array) -> jax.Array:
+            if not self.matched:
+                return jnp.float32(0)
+            each = relative_errors(x, outputs[jnp.array(self.matched)[number]])
+            return _MATCHING / len(self.matched) * (each * shares).sum()
+
+        (x, ends, errors), pull = jax.vjp(
+            lambda own: self._forward(self.student, fixed.student | own, _own(specs), ids, error),
             trained,
         )
-        shares = mask / jnp.maximum(jax.lax.psum(mask.sum(), EVERY), 1)
 
         def loss(
             x: jax.Array, ends: Params, y: jax.Array, shares: jax.Array, key: Any
@@ -173,7 +185,7 @@ class Distiller:
         keys = jax.random.split(key, len(chunks[0]))
         (total, for_ends), for_x = jax.lax.scan(add, nothing, (*chunks, keys))
         for_x = for_x.reshape(-1, x.shape[-1])[: mask.size].reshape(x.shape)
-        return total, pull((for_x, for_ends))[0]
+        return total + errors.sum(), pull((for_x, for_ends, jnp.ones_like(errors)))[0]
 
     @property
     def _mean(self) -> optax.GradientTransformation:

@@ -18,8 +18,8 @@ from jaxcomp.qat.transforms import prune
 
 # The first steps only rank the channels. Those then fade out over a share of all steps.
 _PROBING, _MOST_PROBING, _FADING = 0.05, 16, 0.3
-# The rates of `Tuned.moved` at the default rate, times the root of the steps. A batch says little of
-# one code, so places also walk at random, and must not get far that way.
+# The rates of `Tuned.moved` at the default rate, times the root of the steps. A batch says little
+# of one code, so places also walk at random, and must not get far that way.
 _TUNING_RATES = 4, 24
 
 
@@ -71,7 +71,9 @@ def finishing(steps: int, rate: float) -> optax.GradientTransformation:
         now = rate / RATE * (1 - state.count / steps) / steps**0.5
         directions, state = scaling.update(gradients, state)
         pairs = zip(params["tuned"], directions["tuned"], strict=True)
-        moved = {"tuned": [tuned.moved(way, *(now * x for x in _TUNING_RATES)) for tuned, way in pairs]}
+        moved = {
+            "tuned": [tuned.moved(way, *(now * x for x in _TUNING_RATES)) for tuned, way in pairs]
+        }
         return jax.tree.map(jnp.subtract, moved, params), state
 
     return optax.GradientTransformation(scaling.init, update)

@@ -191,7 +191,9 @@ class Phases:
         optimizer: optax.GradientTransformation,
         probing: int = 0,
     ) -> Loop:
-        run = self.run
+        run, kept = self.run, self._kept().blocks
+        # A block also stands for those that were dropped after it.
+        matched = [number - 1 for number in (*kept[1:], run.source.depth)]
         distiller = Distiller(
             self.on,
             student=dataclasses.replace(student, keeps_products=run.keeps_products),
@@ -199,6 +201,7 @@ class Phases:
             optimizer=optimizer,
             chunk=run.chunk,
             gradient_bits=run.gradient_bits,
+            matched=() if "residual" in run.sizes else tuple(matched),
             probing=probing,
         )
         return Loop(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph.paths import PyTree
@@ -19,6 +20,9 @@ from jaxcomp.llm.models.dense import Params
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.training import devices
 from jaxcomp.llm.training.devices import STACKED, Devices
+
+# Given a block's number and its output.
+Watch = Callable[[jax.Array, jax.Array], Any]
 
 
 def gathered(tree: PyTree, specs: PyTree, lead: int = 0) -> PyTree:
@@ -31,6 +35,11 @@ def gathered(tree: PyTree, specs: PyTree, lead: int = 0) -> PyTree:
         return x
 
     return tree if specs is None else jax.tree.map(one, tree, specs)
+
+
+def matrices_in(tree: PyTree, dtype: np.dtype) -> PyTree:
+    """Casts all but the vectors."""
+    return jax.tree.map(lambda x: x.astype(dtype) if x.ndim > 1 else x, tree)
 
 
 def ends_of(model: Params) -> Params:
@@ -64,26 +73,40 @@ class Stacked:
 
     def __call__(self, model: Params, tokens: jax.Array) -> jax.Array:
         """Returns the logits, outside `shard_map`. Groups are found on this."""
-        return decoder.logits(self.spec, model, self.states(model, None, tokens))
+        return decoder.logits(self.spec, model, self.states(model, None, tokens)[0])
 
-    def states(self, model: Params, specs: Params | None, tokens: jax.Array) -> jax.Array:
-        """Returns the last block's output. The stacks are shards of `specs`, and the ends whole."""
-        x = decoder.embed(self.spec, model, tokens, self.dtype)
-        policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    def states(
+        self,
+        model: Params,
+        specs: Params | None,
+        tokens: jax.Array,
+        watch: Watch = lambda *_: None,
+    ) -> tuple[jax.Array, Any]:
+        """Returns the last block's output, and what `watch` made of each block's, stacked.
+
+        The stacks are shards of `specs`, and the ends are whole.
+        """
+        x, seen = decoder.embed(self.spec, model, tokens, self.dtype), []
+        products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        saving = products if self.keeps_products else None
         for place, run in enumerate(self.runs):
             own, placed = (
                 each and {key: each[key][place] for key in STACKED if key in each}
                 for each in (model, specs)
             )
-            step = functools.partial(self._step, self.spec.blocks[run[0]], placed)
-            saving = policy if self.keeps_products else None
-            x, _ = jax.lax.scan(jax.checkpoint(step, prevent_cse=False, policy=saving), x, own)
-        return x
+            step: Any = functools.partial(self._step, self.spec.blocks[run[0]], placed, watch)
+            step = jax.checkpoint(step, prevent_cse=False, policy=saving)
+            x, found = jax.lax.scan(step, x, (np.array(run, np.int32), own))
+            seen.append(found)
+        return x, jax.tree.map(lambda *parts: jnp.concat(parts), *seen)
 
-    def _step(self, block: Block, specs: Any, x: jax.Array, own: Params) -> tuple[jax.Array, None]:
-        run = functools.partial(block, kernels=False)
+    def _step(
+        self, block: Block, specs: Any, watch: Watch, x: jax.Array, turn: tuple[jax.Array, Params]
+    ) -> tuple[jax.Array, Any]:
+        (number, own), run = turn, functools.partial(block, kernels=False)
         if "tuned" in own:
             own = gathered(own, specs, lead=1)
-            return own["tuned"].run(run, own["layers"], x, dtype=self.dtype), None
-        narrow = jax.tree.map(lambda w: w.astype(self.dtype) if w.ndim > 1 else w, own)
-        return run(gathered(narrow, specs, lead=1)["layers"], x), None
+            x = own["tuned"].run(run, own["layers"], x, dtype=self.dtype)
+        else:
+            x = run(gathered(matrices_in(own, self.dtype), specs, lead=1)["layers"], x)
+        return x, watch(number, x)
