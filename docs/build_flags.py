@@ -39,9 +39,16 @@ def page() -> str:
     for name, command in commands.items():
         parts += [f"## jaxcomp {name}", command.description]
         listed = list(rows(command))
-        if name == "plan":
-            parts[-1] += " It takes all the flags of `quantize`, and these."
+        if name == "compress":
+            flags = (set(commands[x]._option_string_actions) for x in ("quantize", name))
+            others = ", ".join(f"`{flag}`" for flag in sorted(next(flags) - next(flags)))
+            parts[-1] += f" It takes the flags of `quantize`, but for {others}, and these."
             listed = [row for row in listed if row not in of_quantize]
+        if name == "plan":
+            parts[-1] += " It takes all the flags of both, and these."
+            listed = [
+                row for row in listed if row not in {*of_quantize, *rows(commands["compress"])}
+            ]
         if listed:
             parts.append("\n".join(["| Argument | Meaning |", "|---|---|", *listed]))
     return "\n\n".join(parts) + "\n"

@@ -288,7 +288,7 @@ def save(
       out: the folder to create. An unchanged result of jaxcomp's there is replaced.
       apply: the function that `load` returned, or what jaxcomp's verbs made of it.
       params: its parameters, which may have been trained since.
-      format: "gguf" writes float weights, and those of `LSQ` and `LearnedBits`, as GGUF too.
+      format: "gguf" writes float weights as GGUF too, and trained integers as q4_0, q5_0 or q8_0.
       dtype: what float weights and scales are rounded to. By default, they stay as they are.
 
     Returns:

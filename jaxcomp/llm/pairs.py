@@ -76,11 +76,14 @@ def plain(verb: str, apply: Apply, params: Params, gguf: bool = False) -> tuple[
 def _in_servers_layout(
     checkpoint: Checkpoint, params: Params, settled: Collection[str], gguf: bool
 ) -> Params:
-    """Gives the codes of LSQ and LearnedBits a scale for each row, and fused layers equal bits."""
+    """Gives the codes of LSQ and LearnedBits a scale for each row, and fused layers equal bits.
+
+    For a GGUF, plain integers of any kind repeat each scale for its blocks.
+    """
     learned = {
         name: x
         for name, x in paths.packed(params).items()
-        if name not in settled and _is_learned(x)
+        if _is_plain(x) and (gguf or (name not in settled and x.scale.shape[-1] == 1))
     }
     bits = {name: max(x.bits, 2) for name, x in learned.items()}
     for number, block in enumerate(() if gguf else checkpoint.config.blocks):
@@ -97,30 +100,30 @@ def _in_servers_layout(
         if not gguf:
             return Format(Grid(bits[name]), "channel")
         format_ = next(each for each in _GGUF_INTEGERS if each.grid.bits >= bits[name])
-        if learned[name].shape[-1] % format_.block:
+        if (size := learned[name].shape[-1] // learned[name].scale.shape[-1]) % format_.block:
             raise ValueError(
-                f"{name} has {learned[name].shape[-1]} inputs, and GGUF needs a multiple of "
-                f"{format_.block}. Prune with multiple_of={format_.block}."
+                f"{size} inputs of {name} share a scale, and GGUF needs a multiple of "
+                f"{format_.block}. Choose the group size and multiple_of to suit."
             )
         return format_
 
     return paths.replace(params, {n: _by_rows(format_of(n), x) for n, x in learned.items()})
 
 
-def _is_learned(array: QuantizedArray) -> bool:
-    """Whether it may come from `pack`, which leaves plain integers with at most a scale a row."""
-    is_plain = array.zero is None and array.input_rounding is None and not array.grid.floating
-    is_ours = array.grid.levels is None and gguf_blocks.format_of(array) is None
-    return is_plain and is_ours and array.scale.shape[-1] == 1
+def _is_plain(array: QuantizedArray) -> bool:
+    """Whether it is integers times a scale, with float inputs, and no type of GGUF's already."""
+    is_integer = not array.grid.floating and array.grid.levels is None
+    is_bare = all(x is None for x in (*array.scales[1:], array.input_rounding))
+    return is_integer and is_bare and gguf_blocks.format_of(array) is None
 
 
 @jax.jit(static_argnums=0)
 def _by_rows(format_: Format, array: QuantizedArray) -> QuantizedArray:
-    *rows, inputs = array.shape
+    (*rows, inputs), groups = array.shape, array.scale.shape[-1]
     sizes = dict(zip(array.rows, array.scale.shape, strict=False))
-    scale = array.scale.reshape([sizes.get(axis, 1) for axis in range(len(array.shape))])
-    dtype = jnp.float16 if format_.is_narrow(array.dtype) else array.dtype
-    scales = Scales(jnp.broadcast_to(scale, (*rows, format_.groups(inputs))).astype(dtype))
+    scale = array.scale.reshape(*(sizes.get(axis, 1) for axis in range(len(rows))), groups)
+    scale = jnp.broadcast_to(scale, (*rows, groups)).repeat(format_.groups(inputs) // groups, -1)
+    scales = Scales(scale.astype(jnp.float16 if format_.is_narrow(array.dtype) else array.dtype))
     words, axes = to_words(array.codes(), format_.grid), tuple(range(len(rows)))
     return quantized_array.packed(words, scales, None, array.shape, array.dtype, axes, format_.grid)
 

@@ -1,3 +1,5 @@
+import itertools
+import json
 import re
 from xml.etree import ElementTree
 
@@ -5,6 +7,8 @@ import nbclient
 import nbformat
 import pytest
 
+import jaxcomp
+from jaxcomp.llm.pairs import Loaded
 from tests.examples import scripts
 
 pytestmark = pytest.mark.notebook
@@ -14,9 +18,11 @@ pytestmark = pytest.mark.notebook
 def execute(tmp_path):
     """Runs a notebook in a fresh kernel, and returns its outputs by type."""
 
-    def execute(name):
+    def execute(name, **replaced):
         notebook = nbformat.read(scripts.EXAMPLES / f"{name}.ipynb", 4)
         assert not any(cell.get("outputs") for cell in notebook.cells), "Clear the outputs."
+        for cell, (constant, value) in itertools.product(notebook.cells, replaced.items()):
+            cell.source = re.sub(rf"(?m)^{constant} = .*", f"{constant} = {value!r}", cell.source)
         nbclient.execute(notebook, cwd=str(tmp_path), timeout=900)
         nbformat.write(notebook, tmp_path / f"{name}.ipynb")
         shown = {}
@@ -61,3 +67,19 @@ def test_train_for_less(execute):
     accuracies, held, sent, steps = zip(*table(*shown["text/markdown"]), strict=True)
     assert min(accuracies) > 95 and len(shown["image/png"]) == 3
     assert held[1] < held[0] / 20 and sent[2] <= sent[1] / 5 and steps[3] < steps[2] / 3
+
+
+def test_prune_language_model(execute, tmp_path):
+    """On the model's first two blocks, which compile in a fraction of the time."""
+    apply, params = jaxcomp.llm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    short = (
+        Loaded(apply.checkpoint.resized({}, range(2))),
+        params | {"layers": params["layers"][:2]},
+    )
+    model = jaxcomp.llm.save(tmp_path / "model", *short)
+    shown = execute("prune_language_model", MODEL=str(model), STEPS=10)
+    config = json.loads((tmp_path / "out/pruned/config.json").read_text())
+    assert config["intermediate_size"] == 1344 and "quantization_config" in config
+    page = ElementTree.fromstring(f"<div>{shown['text/html'][-1]}</div>")
+    _, _, folder, gguf = (row[3].text for row in page.iterfind(".//tbody/tr"))
+    assert float(gguf) == pytest.approx(float(folder), rel=0.05)

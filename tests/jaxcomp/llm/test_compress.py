@@ -1,4 +1,8 @@
 import json
+import os
+import socket
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -14,7 +18,7 @@ from jaxcomp.llm.training.devices import Devices
 from jaxcomp.llm.training.distiller import Distiller, Fixed
 from jaxcomp.llm.training.stacked import Stacked
 from jaxcomp.llm.training.workspace import Workspace
-from tests import tiny_llm
+from tests import llama_cpp, tiny_llm
 from tests.toys import assert_close
 
 ROWS = np.random.default_rng(1).integers(0, 96, (200, 32))
@@ -109,6 +113,45 @@ def test_experts_are_dropped(tmp_path):
     report = jaxcomp.llm.compress(model, tmp_path / "out", **OPTIONS | {"keep": 0.85, "steps": 20})
     assert config_of(report)["num_local_experts"] == 3
     assert report.quality.kl == pytest.approx(report.as_dict()["training"]["kl"]["tuned"], rel=0.05)
+
+
+def test_a_gguf_with_a_packed_embedding_runs_in_llama_cpp(tmp_path):
+    model = tiny_llm.write_family(tmp_path / "model", mlp_bias=False, max_position_embeddings=256)
+    llama_cpp.write_tokenizer(model, 96)
+    options = OPTIONS | {"scheme": "q4_0", "group_size": None, "steps": 10}
+    report = jaxcomp.llm.compress(model, tmp_path / "out", **options)
+    assert jaxcomp.llm.load(report)[1]["layers"][0]["mlp"]["up_proj"]["weight"].shape == (32, 64)
+    (stored,) = jaxcomp.llm.evaluate(report, ROWS[40:44], reference=model, length=32).scores
+    assert stored.kl == pytest.approx(report.quality.kl, rel=1e-3)
+    words = "-m", report.out / "model.gguf", "-p", "The", "-n", 4, "-no-cnv", "--ignore-eos"
+    assert "n_ff" in llama_cpp.run("llama-completion", *words, "-v").stderr
+
+
+def test_two_hosts_send_compressed_gradients(model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    words = ["compress", model, "--out", tmp_path / "out", "--data", model / "text.txt"]
+    words += ["--keep", 0.8, "--steps", 10, "--length", 32, "--batch", 4, "--group-size", 32]
+    words += ["--gradient-bits", 4, "--devices", 4, "--hosts", 2, "--coordinator", address]
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "jaxcomp", *map(str, words), f"--host-index={index}"],
+            env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_PLATFORMS": "cpu"},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for index in range(2)
+    ]
+    try:
+        for process in processes:
+            message = process.communicate(timeout=300)[1]
+            assert process.returncode == 0, message
+    finally:
+        for process in processes:
+            process.kill()
+    report = tiny_llm.report(tmp_path / "out")
+    assert report["training"]["kl"]["pruned"] < report["training"]["kl"]["untrained"]
+    assert [*tmp_path.iterdir()] == [tmp_path / "out"]
 
 
 @pytest.mark.parametrize(("hosts", "bits", "tolerance"), [(1, None, 1e-4), (2, 8, 0.05)])

@@ -10,7 +10,7 @@ import pytest
 import jaxcomp
 from jaxcomp.graph import paths
 from jaxcomp.llm.models import resizing
-from tests import families, tiny_llm
+from tests import families, llama_cpp, tiny_llm
 from tests.families import CONFIGS
 from tests.tiny_llm import TOKENS
 from tests.toys import assert_close, optimize, zero_groups
@@ -100,6 +100,15 @@ def test_a_scheme_is_pruned_and_trained_at_once(wide, tmp_path):
     for name, weight in paths.packed(jaxcomp.pack(*small)[1]["model"]).items():
         np.testing.assert_array_equal(paths.flatten(half)[name].codes(), weight.codes())
         assert paths.flatten(half)[name].scale.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("weights", ["w3a16:64", jaxcomp.LSQ(5, per_channel=True), "q4_1"])
+def test_trained_codes_go_into_a_gguf(tmp_path, weights):
+    model = tiny_llm.write_family(tmp_path / "model", mlp_bias=False, max_position_embeddings=256)
+    llama_cpp.write_tokenizer(model, 96)
+    apply, params = jaxcomp.fake_quantize(*jaxcomp.llm.load(model), TOKENS, weights=weights)
+    out = jaxcomp.llm.save(tmp_path / "out", apply, params, format="gguf")
+    assert_close(jaxcomp.llm.load(out)[1], apply.dense(params), 1e-3)
 
 
 def test_lsq_is_served_with_a_scale_for_each_row(wide, tmp_path):
