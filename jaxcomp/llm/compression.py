@@ -2,10 +2,12 @@
 
 import bisect
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.llm import assignment, progress
@@ -42,7 +44,7 @@ class Compression:
       source: the float model.
       before_fading: that without the blocks and experts which are dropped.
       sizes: what the dimensions that shrink end as.
-      job: the quantization of the pruned model. Until they are chosen, its blocks are the largest.
+      job: the quantization of the pruned model. Until they are chosen, its blocks are a guess.
       quantizing: the options of that.
       batch: the sequences of a step, on all devices together.
       chunk: the tokens whose logits a device holds at once.
@@ -115,8 +117,16 @@ class Compression:
 
     @property
     def shards(self) -> int:
-        """How many devices share one copy of the parameters."""
-        return self.job.devices // (self.job.hosts if self.gradient_bits else 1)
+        """The devices that share a matrix: all that hold a copy, or 1 if they do not divide it."""
+        count = self.job.devices // (self.job.hosts if self.gradient_bits else 1)
+        layers = (*self.source.layers().values(), *self.job.config.layers().values())
+        return count if all(any(n % count == 0 for n in x.shape) for x in layers) else 1
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the activations. Their gradients would vanish in float16."""
+        working = self.job.working_dtype
+        return np.dtype(jnp.bfloat16) if working == np.float16 else working
 
     @property
     def tokens(self) -> int:
@@ -131,10 +141,9 @@ class Compression:
             self.tokens * sum(map(products, blocks)) * self.shards <= sum(map(weights, blocks)) * 2
         )
 
-    @property
-    def share(self) -> float:
+    def share(self, result: Spec) -> float:
         """That of the blocks' parameters which stays."""
-        return sum(map(weights, self.job.config.blocks)) / sum(map(weights, self.source.blocks))
+        return sum(map(weights, result.blocks)) / sum(map(weights, self.source.blocks))
 
 
 def products(block: Block) -> int:
@@ -142,12 +151,19 @@ def products(block: Block) -> int:
     return sum(layer.outputs for layer in block.layers().values() if not layer.experts)
 
 
+@functools.lru_cache(maxsize=1)
+def _droppable(checkpoint: Checkpoint) -> list[int]:
+    numbers, raw = range(checkpoint.config.depth), checkpoint.raw_config
+    return [n for n in numbers if resizing.can_keep(raw, [m for m in numbers if m != n])]
+
+
 def _smaller(checkpoint: Checkpoint, sizes: Sizes) -> Checkpoint:
-    """The model with these sizes. Of its blocks, the largest stay."""
+    """The model with these sizes. Of the blocks that can go, the smallest do."""
     small = checkpoint.resized(sizes)
     if depth := sizes.get("blocks"):
-        largest = np.argsort([-weights(block) for block in small.config.blocks], stable=True)
-        blocks = tuple(small.config.blocks[number] for number in sorted(largest[:depth]))
+        old = small.config.blocks
+        free = sorted(_droppable(checkpoint), key=lambda number: weights(old[number]))
+        blocks = tuple(x for number, x in enumerate(old) if number not in free[: len(old) - depth])
         small = checkpoint.resized(sizes, range(depth))
         small.config = dataclasses.replace(small.config, blocks=blocks)
     return small
@@ -182,6 +198,13 @@ class _Search:
     def _whole_blocks(self, name: str, stops: list[int]) -> list[int]:
         """The sizes at which the inputs of every layer still fill the blocks of its format."""
         spec, axes = self.whole.config, resizing.dimensions(self.checkpoint.raw_config)[name].axes
+        if name == "blocks":
+            if self.quantizing.output == "gguf" and len({x.attention for x in spec.blocks}) > 1:
+                raise ValueError(
+                    f"llama.cpp tells the kinds of attention in a {spec.family} by their blocks' "
+                    f"numbers, so no block can go. Give {option('prune')} something else."
+                )
+            return stops[: len(_droppable(self.checkpoint)) + 1]
         needs = {(stops[0], _LEAST_MULTIPLE)} if name in ("mlp", "residual") else set()
         for number, block in enumerate(spec.blocks):
             for layer in block.layers().values():
@@ -199,7 +222,10 @@ class _Search:
 
     def _bytes(self, sizes: Sizes) -> int:
         job, small = self.whole, _smaller(self.checkpoint, sizes).config
-        formats = assignment.assign(small, job.recipe, self.quantizing, True).formats
+        try:
+            formats = assignment.assign(small, job.recipe, self.quantizing, True).formats
+        except ValueError:  # A pattern names a block that is gone, so look among larger shapes.
+            return 0
         small = small.with_cache_scales() if job.scales_cache else small
         return job.kind.nbytes(small, formats, job.dtype) + job.kind.overhead(self.checkpoint)
 

@@ -124,6 +124,7 @@ class Fit:
         self, tuned: Tuned, packed: PyTree, x: jax.Array, mask: jax.Array, target: jax.Array
     ) -> jax.Array:
         """The mean of `relative_errors` over the real tokens."""
+        x = x.astype(jnp.float32) if x.dtype == jnp.float16 else x  # Its gradients would vanish.
         errors = relative_errors(tuned.run(self.function, packed, x, mask, dtype=x.dtype), target)
         return (errors * mask).sum() / jnp.maximum(mask.sum(), 1)
 

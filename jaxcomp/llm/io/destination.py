@@ -29,7 +29,7 @@ def earlier_result(out: Path, saving: bool = False) -> dict[str, Any] | None:
         raise FileExistsError(f"{out / REPORT} has changed since jaxcomp wrote it. {_hint()}")
     if report and report.get(SAVED) and not saving:
         raise FileExistsError(
-            f"{out} holds a model that jaxcomp.llm.save wrote, which quantize does not replace. "
+            f"{out} holds a model that jaxcomp.llm.save wrote, which no job replaces. "
             f"Delete it, or choose another {option('out')}."
         )
     names = [name for name in files.visible(out) if name != REPORT]

@@ -56,8 +56,12 @@ def write(
     report: Mapping[str, Any],
     layers: Sequence[LayerReport] = (),
     private: Collection[Path] = (),
+    home: Path | None = None,
 ) -> dict[str, Any] | None:
-    """Writes a result beside its report, which host 0 gets back. `private` files are not copied."""
+    """Writes a result beside its report, which host 0 gets back.
+
+    `private` files are not copied. It is staged in `home`, or else beside `folder`.
+    """
     kind.check(checkpoint.config, stored.formats)
     result = None
     workspace, output = None, None
@@ -66,7 +70,7 @@ def write(
             if jax.process_index() == 0:
                 destination.earlier_result(folder, saving=destination.SAVED in report)
                 copied = companions.of(checkpoint, [folder, *private])
-                workspace = _workspace(folder)
+                workspace = _workspace(home or folder)
                 staging = Staging(workspace, len(stored.blocks) + 1)
                 output = kind(checkpoint, stored.formats, stored.ignored, staging)
                 staging.start(_with_dtype(output.config(), stored.dtype), copied)

@@ -85,7 +85,7 @@ def _parts(run: Compression) -> list[Part]:
     )
     own_ends = "residual" in run.sizes or bool(job.tables)
     megabytes = constants.CPU_TRAINING_MB if on_cpu else constants.ACCELERATOR_RUNTIME_MB
-    gathered = working * ends * (run.shards > 1)
+    gathered = working * ends * (job.devices > 1)
     trained_ends = 8 * ends / shards + 2 * working * ends if "residual" in run.sizes else 0
     return [
         Part(
@@ -133,7 +133,7 @@ def _problem(run: Compression) -> str | None:
             yield f"{option('length', length)} {option('batch', job.devices)}"
         if run.gradient_bits and fits(replace(run, gradient_bits=None)):
             yield f"no {option('gradient_bits')}"
-        counts = (job.devices << i for i in range(1, (_MOST_DEVICES // job.devices).bit_length()))
+        counts = (1 << i for i in range(_MOST_DEVICES.bit_length()) if (1 << i) % job.hosts == 0)
         more = (
             replace(run, job=replace(job, devices=n), batch=n * run.batch // job.devices)
             for n in counts

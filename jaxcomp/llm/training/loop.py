@@ -81,6 +81,8 @@ class Loop:
             state = jax.tree.map(_described, state)  # That frees the arrays.
             state = self.space.restore(saved, state)
         done, chosen, kl = max(saved, self.steps.start), np.array(start.chosen), None
+        if done < self.steps.stop:
+            self._note_rate(done)
         every = min(max(self.run.steps // _SCORES, 1), _MOST_STEPS_BETWEEN)
         last_save, losses = time.monotonic(), list[jax.Array]()
         malloc.trim()
@@ -102,6 +104,15 @@ class Loop:
                 last_save = time.monotonic()
                 malloc.trim()
         return state.trained, self.kl(state.trained) if kl is None else kl
+
+    def _note_rate(self, step: int) -> None:
+        """Records from which step on each rate held, since a job may go on with another."""
+        rates = [each for each in self.space.note("rates") or () if each[0] < step]
+        if not rates or rates[-1][1] != self.run.rate:
+            if rates:
+                LOG.info("The rate was %g, and is %g from here on.", rates[-1][1], self.run.rate)
+            rates.append([step, self.run.rate])
+        self.space.keep("rates", rates)
 
     def _require_finite(self, value: float, step: int) -> None:
         if not math.isfinite(value):

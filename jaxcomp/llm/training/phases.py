@@ -64,7 +64,7 @@ class Phases:
         run, on, kept = self.run, self.on, self._kept()
         start = kept.model(self.checkpoint)
         read = kept.reader(self.checkpoint, self.checkpoint.block_on_host)
-        teacher, student = self._teacher(), Stacked.of(start.config, run.job.working_dtype)
+        teacher, student = self._teacher(), Stacked.of(start.config, run.dtype)
         ends = self.checkpoint.ends_on_host()
         trained = on.put(ends if "residual" in run.sizes else {"norm": ends["norm"]}, np.float32)
         del ends
@@ -103,7 +103,14 @@ class Phases:
             model = shrink(student, model, groups)[1]
         model["layers"] = on.unstack(model["layers"], lambda block: block)
         small, model = shaping.narrowed(start, model)
-        model = reader.cast(model, self.checkpoint.dtype, but=small.config.names.exact)
+        source, blocks = self.checkpoint, f"{small.config.names.blocks}."
+        wide = (
+            name for name, x in source.tensors.items() if x.dtype.itemsize > source.dtype.itemsize
+        )
+        exact = {
+            name.removeprefix(blocks).partition(".")[2] for name in wide if name.startswith(blocks)
+        }
+        model = reader.cast(model, source.dtype, but=(*exact, *small.config.names.exact))
         saving.save(small, model, self.space.pruned)
         del model
         malloc.trim()
@@ -126,7 +133,7 @@ class Phases:
         run, on, job = self.run, self.on, packed.job
         formats = [_formats(packed, number) for number in range(job.config.depth)]
         kinds = [*zip(job.config.blocks, formats, strict=True)]
-        student = Stacked.of(job.config, job.working_dtype, kinds)
+        student = Stacked.of(job.config, run.dtype, kinds)
 
         def read(number: int) -> tuple[Params, Tuned]:
             solved, block = on.put(nest(packed.block(number))), job.config.blocks[number]
@@ -138,7 +145,7 @@ class Phases:
         ends = {k: v for k, v in ends_of(teacher).items() if k != "norm"}
         own = self.ends(pruned, packed)
         is_changed = bool(packed.tables) or "residual" in run.sizes
-        ends |= on.put(own if is_changed else {"norm": own["norm"]}, job.working_dtype)
+        ends |= on.put(own if is_changed else {"norm": own["norm"]}, run.dtype)
         del own
         steps = range(run.pruning_steps, run.steps)
         optimizer = optimizers.finishing(max(len(steps), 1), run.rate)
@@ -172,7 +179,7 @@ class Phases:
         return nest({spec.parameter_name(name): x for name, x in stored.items()})
 
     def _teacher(self) -> Params:
-        on, dtype, source = self.on, self.run.job.working_dtype, self.checkpoint
+        on, dtype, source = self.on, self.run.dtype, self.checkpoint
 
         def placed(tree: Params) -> Params:
             return jax.tree.map(lambda x: on.put(x, dtype if x.ndim > 1 else None), tree)
@@ -197,7 +204,7 @@ class Phases:
         distiller = Distiller(
             self.on,
             student=dataclasses.replace(student, keeps_products=run.keeps_products),
-            teacher=Stacked.of(self.checkpoint.config, run.job.working_dtype),
+            teacher=Stacked.of(self.checkpoint.config, run.dtype),
             optimizer=optimizer,
             chunk=run.chunk,
             gradient_bits=run.gradient_bits,

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 import shutil
 import time
 from typing import Any
@@ -28,6 +29,7 @@ from jaxcomp.llm.job.run import Packed
 from jaxcomp.llm.memory import limits, training
 from jaxcomp.llm.memory.plan import Plan, needs
 from jaxcomp.llm.models.dense import Params
+from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.options import CompressOptions, Model
 from jaxcomp.llm.progress import LOG, Track
 from jaxcomp.llm.settings import Machine, stated_dtype
@@ -37,6 +39,8 @@ from jaxcomp.llm.training.phases import Outcome, Phases
 from jaxcomp.llm.training.rows import Rows
 from jaxcomp.llm.training.workspace import Workspace
 from jaxcomp.spelling import option
+
+_DRAFTING = re.compile(r"\bmtp\.|\beh_proj\.")
 
 
 def compress(
@@ -71,8 +75,10 @@ def compress(
             space = stack.enter_context(workspace.claim(folder))
         fingerprint = fingerprints.shared(fingerprint, checkpoint)
         digest = files.digest_json([fingerprint, run.rate])
-        is_whole = earlier is not None and quantization.is_whole(earlier, digest, folder)
+        is_whole = earlier is not None and earlier.get("job") == digest
+        is_whole = is_whole and all((folder / name).exists() for name in (earlier or {})["sha256"])
         if hosts.as_on_first(is_whole) and not options.restart:
+            space.clear_if_of(fingerprint)  # A kill may have come just before that was done.
             LOG.info(
                 "%s already holds this result. %s would make it again.",
                 folder,
@@ -84,8 +90,12 @@ def compress(
         with hosts.together():
             _require_disk(planned, space)
         shape = compression.described(run.sizes) or "every channel"
-        LOG.info("Keeping %s: %.1f%% of the blocks' parameters.", shape, 100 * run.share)
+        LOG.info(
+            "Keeping %s: %.1f%% of the blocks' parameters.", shape, 100 * run.share(run.job.config)
+        )
         LOG.info("The plan: %s.", needs(planned))
+        if run.sizes and any(map(_DRAFTING.search, checkpoint.copied)):
+            LOG.warning("The draft head is copied as it is, and will not fit the pruned model.")
         text = text or _own_text(run, planned, checkpoint, tokenizer, space, options.seed, track)
         on = Devices.of(devices, jax.process_count(), run.gradient_bits is not None)
         phases, pruned = Phases(run, checkpoint, text, on, space, options.seed, track), checkpoint
@@ -98,9 +108,10 @@ def compress(
 
         data = _calibration(text, packed.job.samples)
         scores = _scores(checkpoint, Phases.ends(pruned, packed), packed, blocks, data, track)
-        content = report.of(run.job, run.quantizing, checkpoint, data, scores)
+        made = dataclasses.replace(packed.job, has_text=run.job.has_text)
+        content = report.of(made, run.quantizing, checkpoint, data, scores)
         content |= {
-            "training": _summary(run, text, space.note("pruned"), tuning),
+            "training": _summary(run, made.config, text, space, tuning),
             "job": digest,
             "seconds": round(time.monotonic() - started, 1),
         }
@@ -108,7 +119,7 @@ def compress(
         written.raw_config, written.config = pruned.raw_config, packed.job.config
         stored, private = _stored(pruned, packed, blocks), [text_file or folder]
         result = saving.write(
-            written, stored, packed.job.kind, folder, content, packed.layers, private
+            written, stored, packed.job.kind, folder, content, packed.layers, private, space.folder
         )
         space.clear()
     return result
@@ -226,15 +237,16 @@ def _stored(pruned: Checkpoint, packed: Packed, blocks: list[Params]) -> StoredP
     return StoredParams(ends, stored, dict(job.formats), job.ignored, job.dtype)
 
 
-def _summary(run: Compression, text: Rows, pruning: Any, tuning: Outcome) -> dict[str, Any]:
+def _summary(
+    run: Compression, result: Spec, text: Rows, space: Workspace, tuning: Outcome
+) -> dict[str, Any]:
+    pruning = space.note("pruned")
     before = {} if pruning is None else dict(zip(("untrained", "pruned"), pruning, strict=True))
     return {
-        **{
-            name: getattr(run, name)
-            for name in ("steps", "batch", "rate", "coreset", "gradient_bits")
-        },
+        **{name: getattr(run, name) for name in ("steps", "batch", "coreset", "gradient_bits")},
         "sizes": dict(run.sizes),
-        "share": run.share,
+        "share": run.share(result),
+        "rates": space.note("rates") or [[0, run.rate]],
         "tokens": sum(map(len, text.training)),
         "kl": before | {"quantized": tuning.before, "tuned": tuning.after},
     }

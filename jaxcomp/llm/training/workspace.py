@@ -125,6 +125,14 @@ class Workspace:
                 "earlier job to finish it."
             )
 
+    def clear_if_of(self, job: Mapping[str, Any]) -> None:
+        is_own = False
+        with contextlib.suppress(ValueError):
+            self._check(job)
+            is_own = True
+        if hosts.as_on_first(is_own):
+            self.clear()
+
     def clear(self) -> None:
         self._delete(self._names())
 

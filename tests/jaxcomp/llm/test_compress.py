@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,7 +13,10 @@ import pytest
 import jaxcomp
 from jaxcomp.cli import main
 from jaxcomp.graph import paths
+from jaxcomp.llm.compression import Compression
 from jaxcomp.llm.io.reader import Checkpoint
+from jaxcomp.llm.options import CompressOptions
+from jaxcomp.llm.settings import Machine
 from jaxcomp.llm.training import loop, optimizers
 from jaxcomp.llm.training.devices import Devices
 from jaxcomp.llm.training.distiller import Distiller, Fixed
@@ -83,6 +87,33 @@ def test_a_run_that_is_stopped_or_diverges_goes_on_to_the_same_bytes(
     assert not out.exists() and Workspace(out).last_step() == 36
     jaxcomp.llm.compress(model, out, **OPTIONS)
     assert len(taken) == 44 and tiny_llm.shards(out) == tiny_llm.shards(whole.out)
+
+
+def test_a_result_that_lacks_a_file_is_made_again(model, whole, tmp_path):
+    out = shutil.copytree(whole.out, tmp_path / "out")
+    (out / "tokenizer.json").unlink()
+    jaxcomp.llm.compress(model, out, **OPTIONS)
+    assert (out / "tokenizer.json").exists()
+
+
+def planned(tmp_path, config, platform="cpu", **options):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_llm.CONFIG | config))
+    given = CompressOptions(**options)
+    return Compression.from_options(Checkpoint(tmp_path), given, Machine(platform, None, None))
+
+
+def test_plans_that_depend_on_the_blocks_and_the_devices(tmp_path):
+    mixed = {"model_type": "qwen3_moe", "num_hidden_layers": 6, "mlp_only_layers": [0, 1]}
+    run = planned(tmp_path, mixed | {"num_experts": 8}, keep=0.8, prune="blocks")
+    assert [bool(block.experts) for block in run.job.config.blocks] == [0, 0, 1, 1, 1]
+    deep = {"num_hidden_layers": 16}
+    run = planned(tmp_path, deep, size="450KB", prune="blocks", ignore="layers.12.mlp.down_proj")
+    assert 13 <= run.sizes["blocks"] < 16
+    assert [planned(tmp_path, {}, keep=1, devices=n).shards for n in (3, 4)] == [1, 4]
+    assert planned(tmp_path, {"dtype": "float16"}, "gpu", keep=1).dtype == "bfloat16"
+    gemma = {"model_type": "gemma2", "num_hidden_layers": 4}
+    with pytest.raises(ValueError, match="no block can go"):
+        planned(tmp_path, gemma, keep=0.8, prune="blocks", scheme="q4_0")
 
 
 def test_a_worse_model_is_never_the_result(model, tmp_path, monkeypatch, caplog):

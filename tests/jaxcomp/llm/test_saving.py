@@ -170,7 +170,7 @@ def test_only_an_unchanged_save_is_replaced(source, pair, tmp_path):
     assert contents(out) == before
     saving.save(source, zeros, out)
     assert contents(out).keys() == before.keys() and not paths.flatten(load(out)[1])[UP].any()
-    with pytest.raises(FileExistsError, match="which quantize does not replace"):
+    with pytest.raises(FileExistsError, match="which no job replaces"):
         destination.earlier_result(out)
 
 
