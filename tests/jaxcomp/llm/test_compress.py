@@ -107,8 +107,13 @@ def test_plans_that_depend_on_the_blocks_and_the_devices(tmp_path):
     run = planned(tmp_path, mixed | {"num_experts": 8}, keep=0.8, prune="blocks")
     assert [bool(block.experts) for block in run.job.config.blocks] == [0, 0, 1, 1, 1]
     deep = {"num_hidden_layers": 16}
-    run = planned(tmp_path, deep, size="450KB", prune="blocks", ignore="layers.12.mlp.down_proj")
-    assert 13 <= run.sizes["blocks"] < 16
+    ignore = "layers.12.mlp.down_proj"
+    job = planned(tmp_path, deep, keep=1, ignore=ignore).job
+    size = job.kind.nbytes(job.config, job.formats, job.dtype) + job.kind.overhead(
+        Checkpoint(tmp_path)
+    )
+    run = planned(tmp_path, deep, size=size - 1, prune="blocks", ignore=ignore)
+    assert run.sizes == {"blocks": 15}
     assert [planned(tmp_path, {}, keep=1, devices=n).shards for n in (3, 4)] == [1, 4]
     assert planned(tmp_path, {"dtype": "float16"}, "gpu", keep=1).dtype == "bfloat16"
     gemma = {"model_type": "gemma2", "num_hidden_layers": 4}
@@ -149,10 +154,10 @@ def test_experts_are_dropped(tmp_path):
 def test_a_gguf_with_a_packed_embedding_runs_in_llama_cpp(tmp_path):
     model = tiny_llm.write_family(tmp_path / "model", mlp_bias=False, max_position_embeddings=256)
     llama_cpp.write_tokenizer(model, 96)
-    options = OPTIONS | {"scheme": "q4_0", "group_size": None, "steps": 10}
+    options = OPTIONS | {"scheme": "q4_0", "group_size": None}
     report = jaxcomp.llm.compress(model, tmp_path / "out", **options)
     assert jaxcomp.llm.load(report)[1]["layers"][0]["mlp"]["up_proj"]["weight"].shape == (32, 64)
-    (stored,) = jaxcomp.llm.evaluate(report, ROWS[40:44], reference=model, length=32).scores
+    (stored,) = jaxcomp.llm.evaluate(report, ROWS[160:164], reference=model, length=32).scores
     assert stored.kl == pytest.approx(report.quality.kl, rel=1e-3)
     words = "-m", report.out / "model.gguf", "-p", "The", "-n", 4, "-no-cnv", "--ignore-eos"
     assert "n_ff" in llama_cpp.run("llama-completion", *words, "-v").stderr
