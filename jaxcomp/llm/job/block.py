@@ -92,23 +92,15 @@ class BlockSolver:
         for place in range(len(batches) * tunes):
             store.save(Address(place, "kept"), store.load(Address(place, "quantized"), _SLOTS))
         solver = run(batches, {_leaf(name): x for name, x in (finished or {}).items()})
-        products, reports = (
-            tracer.trace(params, batches[0].inputs).weights.by_leaf(),
-            solver.reports,
-        )
+        products = tracer.trace(params, batches[0].inputs).weights.by_leaf()
+        reports = solver.reports
         leaves = paths.flatten(params) | scales
         leaves |= {leaf: solver.pack(products[leaf]) for leaf in chosen}
         del solver
         if tunes:
             formats = {leaf: job.formats[full[leaf]] for leaf in chosen}
-            tuned = self._tuned(
-                block, paths.replace(params, leaves), params, formats, batches, store
-            )
-            for place in range(len(batches)):
-                kept = store.load(Address(place, "kept"), _SLOTS if tuned else ())
-                store.save(Address(place, "kept"), {})
-                if tuned:
-                    store.save(Address(place, "quantized"), kept)
+            packed = paths.replace(params, leaves)
+            tuned = self._tuned(block, packed, params, formats, batches, store)
             if tuned:  # As a resumed job would, so that both have the same activations.
                 run([batch._replace(streams=QUANTIZED) for batch in batches], tuned)
                 leaves |= tuned
@@ -126,7 +118,7 @@ class BlockSolver:
         batches: Sequence[Batch],
         store: ActivationStore,
     ) -> Flat:
-        """The leaves that tuning changed, on the host."""
+        """The leaves that tuning changed, on the host. If any, the block's inputs are put back."""
         from jaxcomp.llm.job import block_tuning  # No other job needs optax.
 
         def read(place: int) -> list[jax.Array]:
@@ -136,7 +128,9 @@ class BlockSolver:
         fitted = [place for place, batch in enumerate(batches) if not batch.held_out]
         steps = self._job.recipe.tune
         tuned = block_tuning.tune(block, packed, original, formats, steps, fitted, read)
-        changed = {*formats, *block_tuning.vectors_of(block)}
-        return {
-            name: hosts.gather(x) for name, x in paths.flatten(tuned).items() if name in changed
-        }
+        for place in range(len(batches)):
+            if tuned is not None:
+                store.save(Address(place, "quantized"), store.load(Address(place, "kept"), _SLOTS))
+            store.save(Address(place, "kept"), {})
+        leaves, changed = paths.flatten(tuned), {*formats, *block_tuning.vectors_of(block)}
+        return {name: hosts.gather(x) for name, x in leaves.items() if name in changed}

@@ -181,15 +181,15 @@ def test_the_activations_that_wait_are_those_that_were_planned(model, tmp_path, 
 
 
 def test_a_new_option_at_its_default_strands_no_progress():
-    fields = [("tune", bool, False)]
+    fields = [("polish", bool, False)]
     newer = dataclasses.make_dataclass("Newer", fields, bases=(Recipe,), frozen=True)
     old = Recipe.of(RecipeOptions())
-    recipes = old, newer(**vars(old)), newer(**vars(old), tune=True)
+    recipes = old, newer(**vars(old)), newer(**vars(old), polish=True)
     jobs = (SimpleNamespace(recipe=x, tables={}, scales_cache=False, budget=None) for x in recipes)
-    before, same, tuned = map(fingerprint.settings, jobs)
-    assert same == before and tuned == before | {"tune": True}
-    changes = fingerprint.differences({}, {"--tune": True})
-    assert changes == ["`tune` was at its default and is now True"]
+    before, same, polishd = map(fingerprint.settings, jobs)
+    assert same == before and polishd == before | {"polish": True}
+    changes = fingerprint.differences({}, {"--polish": True})
+    assert changes == ["`polish` was at its default and is now True"]
 
 
 def test_newer_progress_is_refused(model, partial, tmp_path, capsys):

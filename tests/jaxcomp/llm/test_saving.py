@@ -120,7 +120,7 @@ def test_a_quantized_folder_is_saved_as_it_was_loaded(tmp_path):
 @pytest.mark.parametrize(
     ("name", "leaf", "message"),
     [
-        (UP, lambda: np.ones((48, 64), np.float32), "A pruned model"),
+        (UP, lambda: np.ones((48, 64), np.float32), "For a pruned model"),
         (UP, lambda: np.ones((64, 64), np.int8), "is int8"),
         (
             "embed_tokens/weight",
