@@ -142,6 +142,17 @@ class Workspace:
         files.prune(self.spill)
 
 
+def require_room(folder: Path, size: int) -> None:
+    """Refuses a disk on which a progress folder cannot grow to this many bytes."""
+    needed = size - sum(path.lstat().st_size for path in folder.rglob("*"))
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise OSError(
+            f"The result and its progress need {needed / 1e6:,.1f} MB, but the disk of "
+            f"{folder.parent} has {free / 1e6:,.1f} MB free. Make room, or choose "
+            f"another {option('out')}."
+        )
+
+
 def locked(path: Path, out: Path) -> filelock.BaseFileLock:
     lock = filelock.FileLock(path)
     try:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import json
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -243,18 +242,12 @@ def _fitting(job: Job) -> Plan:
 def _require_disk(
     planned: Plan, space: Workspace, checkpoint: Checkpoint, copied: Mapping[str, Path]
 ) -> None:
-    used = sum(path.lstat().st_size for path in space.folder.rglob("*"))
-    needed = planned.disk_bytes - (planned.output_bytes if jax.process_index() else 0) - used
+    needed = planned.disk_bytes - (planned.output_bytes if jax.process_index() else 0)
     needed += sum(path.stat().st_size for path in copied.values())
     if jax.process_index() == 0:  # A tensor that is expanded goes through a scratch file.
         unread = checkpoint.copied.values()
         needed += sum(derived.size(x) * (1 + isinstance(x, derived.Derived)) for x in unread)
-    if (free := shutil.disk_usage(space.folder).free) < needed:
-        raise OSError(
-            f"The result and its progress need {needed / 1e6:,.1f} MB, but the disk of "
-            f"{space.folder.parent} has {free / 1e6:,.1f} MB free. Make room, or choose "
-            f"another {option('out')}."
-        )
+    resume.require_room(space.folder, needed)
 
 
 def _given_text(job: Job, options: JobOptions, tokenizer: Tokenizer) -> Calibration | None:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import re
-import shutil
 import time
 from typing import Any
 
@@ -22,7 +21,7 @@ from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io import destination, files, saving
 from jaxcomp.llm.io.reader import Checkpoint
 from jaxcomp.llm.io.stored_params import StoredBlock, StoredParams
-from jaxcomp.llm.job import distributed, report
+from jaxcomp.llm.job import distributed, report, resume
 from jaxcomp.llm.job import fingerprint as fingerprints
 from jaxcomp.llm.job import run as quantization
 from jaxcomp.llm.job.run import Packed
@@ -88,7 +87,7 @@ def compress(
 
         space.start(fingerprint, options.restart)
         with hosts.together():
-            _require_disk(planned, space)
+            resume.require_room(space.folder, planned.disk_bytes)
         shape = compression.described(run.sizes) or "every channel"
         LOG.info(
             "Keeping %s: %.1f%% of the blocks' parameters.", shape, 100 * run.share(run.job.config)
@@ -151,16 +150,6 @@ def _fingerprint(
         "the shape": dict(run.sizes),
         "the text": files.digest_json(tokens),
     }
-
-
-def _require_disk(planned: Plan, space: Workspace) -> None:
-    needed = planned.disk_bytes - sum(path.lstat().st_size for path in space.folder.rglob("*"))
-    if (free := shutil.disk_usage(space.folder).free) < needed:
-        raise OSError(
-            f"The result and its checkpoints need {needed / 1e6:,.1f} MB, but the disk of "
-            f"{space.folder.parent} has {free / 1e6:,.1f} MB free. Make room, or choose another "
-            f"{option('out')}."
-        )
 
 
 def _own_text(
