@@ -12,7 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "--out", "--calibration"):
         parser.add_argument(name)
-    for name in ("--bits", "--group-size", "--samples", "--length", "--iters", "--batch"):
+    for name in ("--bits", "--group-size", "--samples", "--length"):
         parser.add_argument(name, type=int)
     parser.add_argument("--float32", action="store_true")
     args = parser.parse_args()
@@ -31,8 +31,6 @@ def main() -> None:
         dataset=[*windows],
         nsamples=args.samples,
         seqlen=args.length,
-        iters=args.iters,
-        batch_size=args.batch,
         amp=not args.float32,
         device_map="cpu",
     )

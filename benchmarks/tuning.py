@@ -2,8 +2,9 @@
 
     python -m benchmarks.tuning valid.txt test.txt code.txt --bits 4      # needs the `peers` extra
 
-Each arm is a fresh process with no compile cache, timed from start to exit. The first file
-calibrates. Each other one is scored by transformers.
+Each arm is a fresh process at its own defaults, timed from start to exit. The first file
+calibrates. Each other one is scored by transformers. A step of auto-round takes eight sequences,
+so its time grows with `--length`, and ours does not.
 """
 
 import argparse
@@ -14,7 +15,8 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.processes import JAXCOMP, measure
 
-MODEL, SAMPLES, LENGTH, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 512, 64
+MODEL, GROUP_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
+CALIBRATION_TOKENS, SCORED_LENGTH = 16384, 512
 ARMS = "auto-round", "gptq", "tune"
 
 
@@ -27,8 +29,7 @@ def main() -> None:
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
     parser.add_argument("--windows", type=int, nargs="+", default=[32, 8], help="to score, by text")
-    parser.add_argument("--peer-iters", type=int, default=200, help="default: its own")
-    parser.add_argument("--peer-batch", type=int, default=8, help="default: its own")
+    parser.add_argument("--length", type=int, default=128, help="of calibration sequences")
     parser.add_argument("--peer-float32", action="store_true", help="where bfloat16 is slow")
     parser.add_argument("--out", type=Path, default=Path("out/tuning"))
     args = parser.parse_args()
@@ -36,10 +37,9 @@ def main() -> None:
     # So that no arm's time includes a download.
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     shared = [model, "--calibration", args.calibration, "--group-size", GROUP_SIZE]
-    shared += ["--samples", SAMPLES, "--length", LENGTH]
+    shared += ["--samples", CALIBRATION_TOKENS // args.length, "--length", args.length]
     ours = [*JAXCOMP, "quantize", *shared, "--scheme", f"w{args.bits}a16", "--restart"]
     peer = [sys.executable, "-m", "benchmarks.auto_round", *shared, "--bits", args.bits]
-    peer += ["--iters", args.peer_iters, "--batch", args.peer_batch]
     commands = {
         "auto-round": peer + ["--float32"] * args.peer_float32,
         "gptq": ours,
@@ -54,7 +54,8 @@ def main() -> None:
     # A child's peak starts at its parent's size, so PyTorch is imported only now.
     from benchmarks.transformers_scores import Judge, load
 
-    judges = [Judge(model, *pair, LENGTH) for pair in zip(args.texts, args.windows, strict=False)]
+    texts = zip(args.texts, args.windows, strict=False)
+    judges = [Judge(model, *pair, SCORED_LENGTH) for pair in texts]
     print("| arm | seconds | peak GB |", " | ".join(f"{x.stem} KL" for x in args.texts), "|")
     print("|---" * (3 + len(judges)) + "|")
     for arm, (seconds, peak) in costs.items():
