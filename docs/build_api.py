@@ -33,7 +33,7 @@ RESULTS = {
     "CompressedMeanState": "jaxcomp.comm.mean.CompressedMeanState",
     "Family": "jaxcomp.graph.pruning.groups.Family",
     "linen.CompressedModule": "jaxcomp.linen.CompressedModule",
-    "nnx.CompressedModule": "jaxcomp.nnx.CompressedModule",
+    "nnx.CompressedModule": "jaxcomp.nnx.module.CompressedModule",
 }
 # The package's other modules use these. Their types are private, so users are not promised them.
 INTERNAL = {f"QuantizedArray.{name}" for name in ("grid", "input_rounding", "with_input_rounding")}

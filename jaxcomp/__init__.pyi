@@ -15,6 +15,7 @@ from .comm.optimistic import qoda as qoda
 from .comm.optimistic import qoda_adam as qoda_adam
 from .distill import Teacher as Teacher
 from .distill import distillation_loss as distillation_loss
+from .graph.inputs import Call as Call
 from .graph.pruning.find_groups import find_groups as find_groups
 from .graph.pruning.groups import Groups as Groups
 from .graph.pruning.shrink import shrink as shrink

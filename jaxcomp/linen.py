@@ -11,9 +11,11 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
 
 from jaxcomp.checkpoint import export as exporting
 from jaxcomp.checkpoint import store
+from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import Compressed, has_quantizers
 from jaxcomp.graph.pruning import find_groups as finding
 from jaxcomp.graph.pruning import shrink as shrinking
@@ -46,13 +48,36 @@ _STATE = "@state"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CompressedModule:
-    """Stands in for a module once it is compressed. `apply` takes what the module's did."""
+    """Stands in for a module once it is compressed, and shows that module's settings."""
 
+    _module: nn.Module
     _apply: Apply
 
     def apply(self, variables: Variables, *args: Any, **kwargs: Any) -> Any:
-        """Calls the model, with `rngs=`, `mutable=` and the rest as for `nn.Module.apply`."""
-        return self._apply(_to_tree(variables), *args, **kwargs)
+        """Calls the model, with `method=`, `mutable=` and the rest as for `nn.Module.apply`."""
+        tree, apply = _to_tree(variables), self._apply
+        if isinstance(apply, Compressed):  # A call may bring more state, such as a cache.
+            names = paths.flatten({_STATE: apply.split(tree)[0][_STATE]})
+            apply = dataclasses.replace(apply, state=apply.state | names.keys())
+        return apply(tree, *args, **kwargs)
+
+    def clone(self, **updates: Any) -> "CompressedModule":
+        """Returns the same model with other settings, such as `decode=True`."""
+        original = _function(module := self._module.clone(**updates))
+        if isinstance(self._apply, Compressed):
+            original = dataclasses.replace(self._apply, original=original)
+        return CompressedModule(module, original)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if callable(getattr(type(self._module), name, None)) or isinstance(
+            value := getattr(self._module, name), nn.Module
+        ):
+            raise AttributeError(
+                f"{name} would run uncompressed. Call a method as apply(variables, ..., method=)."
+            )
+        return value
 
 
 Module = nn.Module | CompressedModule
@@ -95,8 +120,9 @@ def _tracing(variables: Variables, kwargs: Kwargs, /, **options: Any) -> dict[st
     }
 
 
-def _wrap(apply: Apply, tree: Any) -> tuple[CompressedModule, dict[str, Any]]:
-    return CompressedModule(apply), _to_variables(tree)
+def _wrap(module: Module, apply: Apply, tree: Any) -> tuple[CompressedModule, dict[str, Any]]:
+    original = module._module if isinstance(module, CompressedModule) else module
+    return CompressedModule(original, apply), _to_variables(tree)
 
 
 def fake_quantize(
@@ -114,7 +140,7 @@ def fake_quantize(
     options = _tracing(variables, kwargs, **options)
     if options.get("start") is not None:
         options["start"] = _to_tree(options["start"])
-    return _wrap(*training.fake_quantize(apply, tree, *inputs, **options))
+    return _wrap(module, *training.fake_quantize(apply, tree, *inputs, **options))
 
 
 def find_groups(
@@ -142,12 +168,14 @@ def shrink(
 
     Pass every collection, so that running statistics are cut too.
     """
-    return _wrap(*shrinking.shrink(_function(module), _to_tree(variables), groups, **options))
+    return _wrap(
+        module, *shrinking.shrink(_function(module), _to_tree(variables), groups, **options)
+    )
 
 
 def pack(module: Module, variables: Variables) -> tuple[CompressedModule, dict[str, Any]]:
     """Stores a trained module's quantized weights as packed codes, as `jaxcomp.pack` does."""
-    return _wrap(*training.pack(_function(module), _to_tree(variables)))
+    return _wrap(module, *training.pack(_function(module), _to_tree(variables)))
 
 
 def quantize(
@@ -161,7 +189,7 @@ def quantize(
     """Quantizes a trained module on a few batches of inputs, as `jaxcomp.quantize` does."""
     options = _tracing(variables, kwargs, **options)
     return _wrap(
-        *post_training.quantize(_function(module), _to_tree(variables), batches, **options)
+        module, *post_training.quantize(_function(module), _to_tree(variables), batches, **options)
     )
 
 
@@ -190,11 +218,19 @@ def load(
     if isinstance(shardings, Mapping):
         shardings = _to_tree(shardings)
     apply, tree = store.load(directory, _function(module), shardings=shardings, verify=verify)
-    return _wrap(apply, tree) if isinstance(apply, Compressed) else (module, _to_variables(tree))
+    if isinstance(apply, Compressed):
+        return _wrap(module, apply, tree)
+    return module, _to_variables(tree)
 
 
 def export(
     path: str | os.PathLike[str], module: Module, variables: Variables, *inputs: Any, **options: Any
-) -> None:
-    """Writes a module as one program that runs without its code, as `jaxcomp.export` does."""
-    exporting.export(path, _function(module), _to_tree(variables), *inputs, **options)
+) -> dict[str, np.ndarray] | None:
+    """Writes a module as ONNX or StableHLO, which run without its code, as `jaxcomp.export` does.
+
+    Examples:
+      >>> jaxcomp.linen.export("model.onnx", model, variables, x)
+    """
+    if options.get("stateful"):
+        options = _tracing(variables, options.pop("kwargs", None), **options)
+    return exporting.export(path, _function(module), _to_tree(variables), *inputs, **options)

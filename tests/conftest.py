@@ -20,6 +20,7 @@ UNOPTIMIZED = {
     *("test_architectures", "test_budgets", "test_coreset", "test_transforms", "test_saves"),
     *("test_padding", "test_stored_states", "test_output", "test_serving", "test_source"),
     *("test_released", "test_scalars", "test_saving", "test_plan", "test_calibration"),
+    *("test_onnx", "test_nnx_methods", "test_kinds"),
     *("test_serving_formats", "test_tuning", "test_compress", "test_shapes"),
     *("test_families", "test_experts", "test_published", "test_size", "test_gguf", "test_formats"),
 }

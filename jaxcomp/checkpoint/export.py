@@ -1,25 +1,22 @@
-"""Writes a model as StableHLO, which runs without its code."""
+"""Writes a model as one file that runs without its code."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.checkpoint import program_file
+from jaxcomp.checkpoint import program_file, stablehlo
 from jaxcomp.checkpoint.locations import Location, locate
-from jaxcomp.graph import hosts, probe
-from jaxcomp.graph.compressed import Compressed, as_compressed
+from jaxcomp.checkpoint.signature import Signature
+from jaxcomp.graph import hosts
+from jaxcomp.graph.compressed import as_compressed
 from jaxcomp.graph.inputs import Inputs, is_array
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
-
-_CURE = "Pass dynamic_batch=False to fix the shapes of the example."
-# A serialized program holds 2 GiB, of which its operations need some.
-_MOST_EMBEDDED = (1 << 31) - (1 << 24)
+from jaxcomp.qat.quantizers import pack
 
 
 def export(
@@ -29,11 +26,16 @@ def export(
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_batch: bool = True,
+    shapes: str | Sequence[str | None] | None = None,
+    stateful: bool | Mapping[str, str] = False,
+    state: Any = None,
+    calibration: Iterable[tuple[Any, ...]] | None = None,
     embed_weights: bool | None = None,
-) -> None:
-    """Writes one file that holds the program and its weights, for CPU, CUDA and TPU.
+) -> dict[str, np.ndarray] | None:
+    """Writes one file that holds the program and its weights, which stay quantized.
 
-    Packed weights stay packed. To run it, JAX is all that is needed:
+    A name that ends in ".onnx" gives ONNX, which is run and compared with the model first. Any
+    other gives StableHLO for CPU, CUDA and TPU. To run that, JAX is all that is needed:
 
         model = jax.export.deserialize(bytearray(Path(path).read_bytes()))
         model.call(x)
@@ -45,69 +47,60 @@ def export(
         new one has been read back.
       apply: the model.
       params: its parameters.
-      *inputs: an example of the arrays that the exported function will take.
+      *inputs: an example of the arrays that the exported function will take, or one `Call`.
       kwargs: keyword arguments for `apply`, which are fixed in the file.
       dynamic_batch: let the first axis of all inputs and outputs take any size. The model must then
-        treat examples independently.
-      embed_weights: whether the weights are constants of the program, which by default they are
-        up to its limit of 2 GiB. Otherwise they follow it in the file, and the call is
-        `model.call(x, weights=list(np.lib.npyio.NpzFile(path).values()))`.
+        treat examples independently. With `shapes` or `stateful`, only named axes are dynamic.
+      shapes: names for the axes that take any size, for each input or for all of them: "batch,
+        length" or "batch, 32*h, 32*w, _". `_` and `...` keep the example's sizes.
+      stateful: whether the state that the call updates, such as a cache, goes in and out. The
+        function is then `(*inputs, state) -> (output, state)`. To name axes of that state, give
+        shapes by pattern: `{"cached_*": "batch, ..."}`.
+      state: a mask that marks running state, if no earlier verb was told.
+      calibration: for ONNX, tuples of inputs. They set 8-bit ranges for the results of quantized
+        convolutions, without which a runtime computes some of those in float.
+      embed_weights: for StableHLO, whether the weights are constants of the program, which by
+        default they are up to its limit of 2 GiB. Otherwise they follow it in the file, and the
+        call is `model.call(x, weights=list(np.lib.npyio.NpzFile(path).values()))`.
+
+    Returns:
+      With `stateful`, the state to start from, by name.
 
     Examples:
-      >>> jaxcomp.export("model.bin", apply, params, x)
+      >>> jaxcomp.export("model.onnx", apply, params, x)
     """
     file = locate(path, "export", ["gs", "s3"])
-    # Only the reference is portable.
-    model = dataclasses.replace(as_compressed("export", apply, params), implementation="reference")
-    example = Inputs.example("export", inputs, None).abstract()
-    if not all(map(is_array, jax.tree.leaves(inputs))):
+    model = as_compressed("export", apply, params, state)
+    model = dataclasses.replace(model, implementation="reference")  # Only that is portable.
+    example = Inputs.example("export", inputs, kwargs)
+    if example.is_several:
+        raise TypeError("A file holds one function, so export each Call to a file of its own.")
+    if not all(map(is_array, jax.tree.leaves(example.args))):
         raise TypeError("The exported function takes arrays only. Pass other arguments in kwargs=.")
     if file.is_dir():
         raise IsADirectoryError(f"{path} is a folder. export writes one file.")
-    fixed = dict(kwargs or {})
-    embedded = _choose_embedding(params, embed_weights)
-    if dynamic_batch:
-        _check_independence(model, params, example, fixed)
-        (batch,) = jax.export.symbolic_shape("batch")
-        example = example.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype))
-
-    leaves, tree = jax.tree.flatten(params)
-    leaves = [_for_first_host(leaf) for leaf in leaves]
-    passed = {} if embedded else {i: _raw(x) for i, x in enumerate(leaves) if _fills_bytes(x)}
-
-    def function(*args: Any, weights: list[jax.Array] | None = None) -> Any:
-        given = {
-            i: x.view(jax.typeof(leaves[i]).dtype)
-            for i, x in zip(passed, weights or [], strict=True)
-        }
-        own = jax.tree.unflatten(tree, [jnp.asarray(given.get(i, x)) for i, x in enumerate(leaves)])
-
-        def call(*args: Any) -> Any:
-            return model(own, *args, **fixed)
-
-        return (_per_example(call) if dynamic_batch else call)(*args)
-
-    with hosts.together(), jax.set_mesh(None):
-        if jax.process_index() == 0:
-            weights = list(passed.values())
-            exporter = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))
-            exported = exporter(*example.args, **({} if embedded else {"weights": weights}))
-            program_file.write(file, exported.serialize(), weights)
-
-
-def _choose_embedding(params: PyTree, asked: bool | None) -> bool:
-    size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(params))
-    if size <= _MOST_EMBEDDED or asked is False:
-        return asked is not False
-    cause = f"A program holds 2 GiB, and these weights take {size / 2**30:.2f}."
-    if asked:
-        raise ValueError(f"{cause} Pass embed_weights=False.")
-    warnings.warn(
-        f"{cause} They follow it in the file, so call it as "
-        "model.call(x, weights=list(np.lib.npyio.NpzFile(path).values())).",
-        stacklevel=3,
+    if is_onnx := file.suffix.lower() == ".onnx":
+        if embed_weights is False:
+            raise ValueError("embed_weights is for StableHLO. An ONNX file holds its weights.")
+        try:
+            from jaxcomp.checkpoint.onnx import model as onnx_model
+        except ImportError as error:
+            raise ImportError('Writing ONNX needs pip install "jaxcomp[onnx]".') from error
+        params = pack(model, params)[1] if model.quantized else params
+        example = example.map(lambda x: hosts.whole(x) if hosts.is_spread(x) else x)
+    elif calibration is not None:
+        raise ValueError('calibration is for ONNX, which a name that ends in ".onnx" gives.')
+    embedded = is_onnx or stablehlo.embeds(params, embed_weights)
+    signature = Signature.of(
+        model, params, example, dynamic_batch=dynamic_batch, shapes=shapes, stateful=stateful
     )
-    return False
+    params = jax.tree.map(_for_first_host, params)
+    with hosts.together(), jax.set_mesh(None):
+        if jax.process_index() == 0 and is_onnx:
+            program_file.write(file, onnx_model.serialized(model, params, signature, calibration))
+        elif jax.process_index() == 0:
+            program_file.write(file, *stablehlo.serialized(model, params, signature, embedded))
+    return signature.example[-1] if stateful else None
 
 
 def _for_first_host(leaf: Any) -> Any:
@@ -119,51 +112,3 @@ def _for_first_host(leaf: Any) -> Any:
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     values = hosts.whole(leaf)
     return None if jax.process_index() else values
-
-
-def _fills_bytes(leaf: Any) -> bool:
-    """Whether a leaf is an array that NumPy and XLA lay out alike, unlike keys and int4."""
-    return isinstance(leaf, np.ndarray) and jax.dtypes.itemsize_bits(leaf.dtype) >= 8
-
-
-def _raw(array: np.ndarray) -> np.ndarray:
-    """Shows a dtype that .npy files have no name for, such as bfloat16, as unsigned integers."""
-    return array if array.dtype.isbuiltin == 1 else array.view(f"u{array.itemsize}")
-
-
-def _per_example(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Maps the batch-1 program over the batch, so that no model has to handle a symbolic size."""
-
-    def first(output: jax.Array) -> jax.Array:
-        if output.shape[:1] != (1,):
-            raise ValueError(f"An output of shape {output.shape} has no batch axis. {_CURE}")
-        return output[0]
-
-    def one(*args: Any) -> Any:
-        return jax.tree.map(first, function(*jax.tree.map(lambda x: jnp.expand_dims(x, 0), args)))
-
-    return jax.vmap(one)
-
-
-def _check_independence(
-    model: Compressed, params: PyTree, example: Inputs, kwargs: dict[str, Any]
-) -> None:
-    sizes = {x.shape[:1] for x in example.arrays()}
-    if len(sizes) != 1 or () in sizes:
-        raise ValueError(f"The inputs do not share a first axis. {_CURE}")
-    few = example.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape[1:]), x.dtype)).probe()
-
-    def both(params: PyTree, args: tuple[Any, ...]) -> tuple[Any, Any]:
-        def function(*args: Any) -> Any:
-            return model.run(model.dense(params), Inputs(args, kwargs), {})
-
-        return function(*args), _per_example(function)(*args)
-
-    outputs = jax.tree.map(hosts.whole, probe.precisely(both, params, few.args))
-    together, apart = map(probe.as_vector, outputs)
-    graph = model.analyse(model.split(params)[0], Inputs(few.args, kwargs)).graph
-    if not probe.agree(together, apart, probe.tolerance(graph)):
-        raise ValueError(
-            "The model's output for one example depends on the others, as with BatchNorm in "
-            f"training mode or an input without a batch axis. {_CURE}"
-        )

@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 
-def write(path: epath.Path, program: bytearray, weights: Sequence[np.ndarray]) -> None:
+def write(path: epath.Path, program: bytes | bytearray, weights: Sequence[np.ndarray] = ()) -> None:
     """Writes a draft beside `path`, reads it back, and only then gives it that name."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.parent / f"jaxcomp-{uuid.uuid4().hex}.draft"
@@ -31,7 +31,7 @@ def write(path: epath.Path, program: bytearray, weights: Sequence[np.ndarray]) -
             draft.unlink(missing_ok=True)
 
 
-def _is_whole(draft: epath.Path, program: bytearray, has_weights: bool) -> bool:
+def _is_whole(draft: epath.Path, program: bytes | bytearray, has_weights: bool) -> bool:
     with draft.open("rb") as file:
         if zlib.crc32(file.read(len(program))) != zlib.crc32(program):
             return False

@@ -51,7 +51,7 @@ def write(
 ) -> None:
     """Does what `save` does, and records the flags of an NNX module's submodules."""
     folder = _folder(directory, "save")
-    settings, values = manifest.encode(as_compressed("save", apply, params), params)
+    settings, values = manifest.encode(as_compressed("save", apply, params).settled(params), params)
     path = saves.begin(folder)
     try:
         arrays.write(path, values, dataclasses.replace(settings, modes=modes).to_metadata())

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts, paths
-from jaxcomp.graph.inputs import is_array
+from jaxcomp.graph.inputs import Call, is_array
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray, SuperScaledArray, packed
 from jaxcomp.numerics.scales import Scales
@@ -79,6 +79,8 @@ class Encoder:
             return ["rounding", *map(self.encode, fields)]
         if isinstance(node, Grid):
             return ["grid", node.bits, node.floating, *(node.levels or ())]
+        if isinstance(node, Call):
+            return ["call", self.encode(node.inputs), self.encode(node.kwargs)]
         if is_array(node) or isinstance(node, np.generic):
             return self._array(node)
         if node is None or isinstance(node, bool | int | float | str):
@@ -141,6 +143,8 @@ def decode(skeleton: list[Any]) -> Any:
                 return jax.ShapeDtypeStruct(shape, dtype)
             case ["key", impl, data]:
                 return dataclasses.replace(build(data), key=impl)
+            case ["call", inputs, kwargs]:
+                return Call(*build(inputs), **build(kwargs))
             case ["value", value]:
                 return value
             case ["list", *children]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,17 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.evaluate import evaluate, on_operand
+from jaxcomp.graph.evaluate import NodeHook, Run, evaluate
 from jaxcomp.graph.inputs import Inputs
-from jaxcomp.graph.layers import packed
-from jaxcomp.graph.layers.find import Layer, Stack, find_layers
+from jaxcomp.graph.layers import packed, sites
+from jaxcomp.graph.layers.find import Layer, Layers, find_layers
+from jaxcomp.graph.layers.joined import trace_layers
+from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.pruning import propagate
 from jaxcomp.graph.pruning.narrow import Kept
 from jaxcomp.graph.pruning.union_find import Components
-from jaxcomp.graph.trace import Apply, Graph, Value, trace
+from jaxcomp.graph.trace import Apply, Graph, Value
 from jaxcomp.graph.wrapped import wrapped_by
 from jaxcomp.numerics import learned, learned_format
+from jaxcomp.numerics.learned_bits import Scalars
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels.backend import Implementation
 from pallas_kernels.sharding import replicated
@@ -28,7 +32,10 @@ from pallas_kernels.sharding import replicated
 # By layer, then "w" for its weight or "x" for its input, then the scalar's name.
 Quantizers = dict[str, dict[str, dict[str, jax.Array]]]
 Masks = Mapping[str, Mapping[int, np.ndarray]]  # by leaf and axis, over its original indices
-Hook = Callable[[jax.Array], jax.Array]
+
+
+class UnsupportedCall(ValueError):
+    """The compressed model cannot make a call that the original could."""
 
 
 def has_quantizers(params: PyTree) -> bool:
@@ -59,19 +66,33 @@ class Analysis(NamedTuple):
 
     Attributes:
       graph: the traced call.
-      layers: as in `Layers`, like `tables` and `stacks`.
-      not_layers: why each other matrix is not a layer. Biases are left out.
+      found: its layers.
       components: the sets of indices that can only be deleted together.
       deleted: for each component, whether `shrink` has removed it.
     """
 
     graph: Graph
-    layers: dict[str, Layer]
-    not_layers: dict[str, str]
-    tables: dict[str, set[int]]
-    stacks: dict[str, Stack]
+    found: Layers
     components: Components
     deleted: np.ndarray
+
+    @property
+    def layers(self) -> dict[str, Layer]:
+        return self.found.layers
+
+    @property
+    def not_layers(self) -> dict[str, str]:
+        """Why each other matrix is not a layer or an embedding. Biases are left out."""
+        return {n: why for n, why in self.found.reasons.items() if n not in self.found.vectors}
+
+    def kept(self) -> Kept:
+        """Returns the indices that are left on each narrowed axis of each value."""
+        kept: dict[Value, dict[int, np.ndarray]] = {}
+        for value, axes in self.components.labels.items():
+            for axis, labels in enumerate(axes):
+                if self.deleted[labels].any():
+                    kept.setdefault(value, {})[axis] = np.flatnonzero(~self.deleted[labels])
+        return kept
 
     def remaining(self, value: Value, axis: int) -> np.ndarray:
         """Returns the component of each index that an axis still has."""
@@ -93,6 +114,9 @@ class Compressed:
       kept: by leaf and axis, which of the original indices remain.
       by_step: the same for those of which each step of a scan kept its own choice.
       implementation: the kernel back end, or None to choose by platform.
+      round_input: applies the quantizer of an input. An export brings its own.
+      cut_state: as `kept`, for state that `shrink` did not see, such as a cache. Tracing a call
+        that cuts it fills this in, so that the next call knows its original shape.
     """
 
     original: Apply
@@ -104,17 +128,11 @@ class Compressed:
     kept: Masks = dataclasses.field(default_factory=dict)
     by_step: Masks = dataclasses.field(default_factory=dict)
     implementation: Implementation | None = None
+    round_input: Callable[..., jax.Array] = learned.quantize_input
+    cut_state: dict[str, dict[int, np.ndarray]] = dataclasses.field(default_factory=dict)
 
     def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        hooks = {
-            layer: functools.partial(
-                learned.quantize_input,
-                scalars=scalars,
-                signed=layer not in self.unsigned,
-                implementation=self.implementation,
-            )
-            for layer, scalars in in_role(self.split(params)[1], "x").items()
-        }
+        for_inputs = in_role(self.split(params)[1], "x")
         weights, quantizers = self._gathered(params)
         direct: dict[str, QuantizedArray | packed.InTraining] = {
             name: x for name, x in paths.packed(weights).items() if x.rows or x.input_rounding
@@ -123,7 +141,7 @@ class Compressed:
         for name, scalars in with_formats(quantizers).items():
             if rounding := learned_format.rounding(scalars, leaves[name].dtype):
                 direct[name] = packed.InTraining(learned_format.Layout.of(scalars).rows, rounding)
-        return self.run(self.dense(params), Inputs(args, kwargs), hooks, direct=direct)
+        return self.run(self.dense(params), Inputs(args, kwargs), for_inputs, direct=direct)
 
     def __repr__(self) -> str:
         return f"<jaxcomp's compressed form of {self.original!r}>"
@@ -131,6 +149,11 @@ class Compressed:
     def is_needed_for(self, params: PyTree) -> bool:
         """Whether the original function would not do in this one's place."""
         return bool(self.quantized or self.kept or paths.packed(params))
+
+    def float_tables(self, tables: Mapping[str, Any]) -> dict[str, str]:
+        """Says why each embedding stays float, if the original has a `float_tables` that does."""
+        reason = getattr(inspect.unwrap(self.original), "float_tables", None)
+        return dict.fromkeys(tables, reason) if reason else {}
 
     def split(self, params: PyTree) -> tuple[PyTree, Quantizers]:
         if not self.quantized:
@@ -175,80 +198,151 @@ class Compressed:
         self,
         dense: PyTree,
         inputs: Inputs,
-        hooks: Mapping[str, Hook],
-        remat: bool = True,
+        for_inputs: Mapping[str, Scalars],
         direct: packed.Direct | None = None,
     ) -> Any:
-        """Calls the model on dense weights, and passes some layers' inputs through hooks.
+        """Calls the model on dense weights, with quantizers for some layers' inputs.
 
         Layers whose weight is also in `direct` use that, packed as it is, where they can.
         """
-        if not self.kept and not hooks and not direct:
-            return self.original(dense, *inputs.args, **inputs.kwargs)
+        if not self.kept and not for_inputs and not direct:
+            return inputs.given_to(self.original, dense)
         # A jaxpr fixes the batch size and the mode, so each call traces again. Under jit that
         # happens once.
         kept: Kept = {}
         if self.kept:
             analysis = self.analyse(dense, inputs)
-            graph, layers, kept = analysis.graph, analysis.layers, _kept_indices(analysis)
+            graph, found, kept = analysis.graph, analysis.found, analysis.kept()
         else:
-            graph = trace(self.original, dense, inputs)
-            layers = find_layers(graph, self.state).layers
-        sites = packed.hooks(graph, direct, kept, self.implementation) if direct else {}
-        sites |= {
-            use.node: on_operand(1 - use.position, hooks[name], sites.get(use.node))
-            for name in hooks.keys() & layers.keys()
-            for use in layers[name].uses
+            graph = trace_layers(self.original, dense, inputs)
+            found = find_layers(graph, self.state)
+        rounded = {*for_inputs, *(name for name, x in (direct or {}).items() if x.input_rounding)}
+        whole = graph
+        if rounded & {*found.hidden, *found.inputless} and self.example is not None:
+            whole = self._with_all_inputs(graph, found, rounded, dense, self.example)
+            found = find_layers(whole, self.state)
+        rounding = {
+            use: functools.partial(self._input_site, use, scalars)
+            for name, scalars in for_inputs.items()
+            for use in found.layers.get(name, Layer()).uses
         }
-        return evaluate(graph, [*jax.tree.leaves(dense), *inputs.arrays()], kept, sites, remat)
+        products = packed.sites(whole, direct, kept, self.implementation) if direct else {}
+        hooks = sites.hooks(graph, rounding, products)
+        return evaluate(graph, [*jax.tree.leaves(dense), *inputs.arrays()], kept, hooks)
+
+    def _with_all_inputs(
+        self, graph: Graph, found: Layers, rounded: set[str], dense: PyTree, example: Inputs
+    ) -> Graph:
+        """Counts as inputs what rounded layers read, as in a call that samples its own.
+
+        A use that the example makes in the same way was trained with a float input, and keeps it.
+        """
+        trained = self.analyse(dense, example).found
+        if hidden := rounded & found.hidden - trained.hidden:
+            raise UnsupportedCall(
+                f"This call runs {min(hidden)} inside a while_loop or a cond, where its input "
+                "would not be rounded. Use scan, or put the loop around the compressed model."
+            )
+        names = rounded - trained.inputless.keys()
+        read = [x for name in names for x in found.inputless.get(name, ())]
+        return dataclasses.replace(graph, inputs=graph.inputs + read)
+
+    def _input_site(self, use: Product, scalars: Scalars, counters: sites.Counters) -> NodeHook:
+        """A stack of layers has scalars for each, in a shape that broadcasts to its weight."""
+        places = dict(zip(sorted(use.view.index), use.index(counters), strict=True))
+
+        def own(scalar: jax.Array) -> jax.Array:
+            if any(size > 1 and axis not in places for axis, size in enumerate(scalar.shape)):
+                raise UnsupportedCall(
+                    f"Each layer of {use.view.leaf} rounds its input in its own way, but this call "
+                    "runs them all at once."
+                )
+            return scalar[
+                tuple(places[i] if size > 1 else 0 for i, size in enumerate(scalar.shape))
+            ]
+
+        def hook(run: Run, operands: list[Any]) -> list[Any]:
+            operands, signed = [*operands], use.view.leaf not in self.unsigned
+            operands[1 - use.position] = self.round_input(
+                operands[1 - use.position],
+                {key: own(x) if x.ndim else x for key, x in scalars.items()},
+                signed,
+                self.implementation,
+            )
+            return run(operands)
+
+        return hook
+
+    def masks(self, leaves: Mapping[str, Any]) -> Masks:
+        """Returns those of the leaves that are narrow. Running state may come at its full size."""
+        if missing := self.kept.keys() - leaves.keys() - self.state:
+            raise ValueError(f"This shrunk model needs {sorted(missing)}, which params lacks.")
+        return {
+            name: axes
+            for name, axes in {**self.kept, **self.cut_state}.items()
+            if name in leaves and not self._is_fresh(name, axes, leaves[name])
+        }
+
+    def _is_fresh(self, name: str, axes: Mapping[int, np.ndarray], leaf: Any) -> bool:
+        is_whole = all(leaf.shape[axis] == len(mask) for axis, mask in axes.items())
+        return is_whole and name in self.state and name not in self.by_step
+
+    def settled(self, params: PyTree) -> "Compressed":
+        """Returns the same model, whose `kept` also has the narrow state among these params."""
+        masks = self.masks(paths.flatten(self.split(params)[0]))
+        return dataclasses.replace(self, kept={**self.kept, **masks}, cut_state={})
 
     def analyse(self, weights: PyTree, inputs: Inputs) -> Analysis:
         """Traces the original function at its original width, without allocating anything."""
         leaves = paths.flatten(weights)
-        if missing := self.kept.keys() - leaves.keys():
-            raise ValueError(f"This shrunk model needs {sorted(missing)}, which params lacks.")
+        masks = self.masks(leaves)
         full = {name: self.full_size(name, leaf) for name, leaf in leaves.items()}
-        graph = trace(self.original, paths.replace(weights, full), inputs)
+        graph = trace_layers(self.original, paths.replace(weights, full), inputs)
         found = find_layers(graph, self.state)
-        layers = found.layers
-        components = propagate.follow(graph, layers, self.state)
+        components = propagate.follow(graph, found.layers, self.state)
         deleted = np.zeros(len(components.reasons), bool)
-        for name, axes in self.kept.items():
+        for name, axes in masks.items():
             for axis, mask in axes.items():
                 labels = components.labels[graph.leaves[name]][axis][~mask]
                 if reason := max(components.reasons[labels]):
-                    raise ValueError(f"{name} was shrunk, but this call needs it whole: {reason}.")
+                    raise UnsupportedCall(
+                        f"{name} was shrunk, but this call needs it whole: {reason}. Give "
+                        "find_groups this call too, as a jaxcomp.Call."
+                    )
                 deleted[labels] = True
+        cut: dict[str, dict[int, np.ndarray]] = {}
         for name, leaf in graph.leaves.items():
             for axis, labels in enumerate(components.labels[leaf]):
-                lost = deleted[labels] & self.kept.get(name, {}).get(axis, True)
-                if lost.any() and propagate.is_zeroed(name, axis, layers, self.state):
-                    raise ValueError(
-                        f"In this call {name} writes to channels that were removed. The call that "
+                if not (deleted[labels] & masks.get(name, {}).get(axis, True)).any():
+                    continue
+                if propagate.is_zeroed(name, axis, found.layers, self.state):
+                    raise UnsupportedCall(
+                        f"In this call {name} writes to channels that were removed. The calls that "
                         "find_groups traced must use every layer."
                     )
+                if axis in masks.get(name, {}):
+                    raise UnsupportedCall(
+                        f"{name} still has channels that this call has lost. Give find_groups this "
+                        "call too or, if that is a cache, make it again."
+                    )
+                if name in self.state:
+                    cut.setdefault(name, dict(masks.get(name, {})))[axis] = ~deleted[labels]
         if self.by_step:
             self._check_steps(graph, components)
-        return Analysis(
-            graph=graph,
-            layers=layers,
-            not_layers={n: why for n, why in found.reasons.items() if n not in found.vectors},
-            tables=found.tables,
-            stacks=found.stacks,
-            components=components,
-            deleted=deleted,
-        )
+        self.cut_state.update(cut)
+        return Analysis(graph, found, components, deleted)
 
     def _check_steps(self, graph: Graph, components: Components) -> None:
         """Checks that nothing in this call would have to be cut in another way for each step."""
         fixed = components.placed.copy()
         for name, leaf in graph.leaves.items():
-            for axis, labels in enumerate(components.labels[leaf]):
+            is_cache = name in self.state and name not in self.kept  # Each step fills its own.
+            for axis, labels in enumerate(() if is_cache else components.labels[leaf]):
                 fixed[labels] |= axis not in self.by_step.get(name, {})
-        for name, axes in self.by_step.items():
-            for axis, mask in axes.items():
+        for name in self.by_step.keys() & graph.leaves.keys():
+            for axis, mask in self.by_step[name].items():
                 if fixed[components.labels[graph.leaves[name]][axis][mask]].any():
-                    raise ValueError(
+                    raise UnsupportedCall(
                         f"Each step of a scan kept other channels of {name}, and this call meets "
                         "them with a constant, an output or a weight that was not cut to match. "
                         "Give find_groups this call."
@@ -256,10 +350,11 @@ class Compressed:
 
     def full_size(self, name: str, leaf: Any) -> Any:
         """Returns a leaf, or its abstract value before it was shrunk or packed."""
-        if not isinstance(leaf, QuantizedArray) and name not in self.kept:
+        axes = self.cut_state.get(name) or self.kept.get(name, {})
+        if not isinstance(leaf, QuantizedArray) and (not axes or self._is_fresh(name, axes, leaf)):
             return leaf
         shape = list(leaf.shape)
-        for axis, mask in self.kept.get(name, {}).items():
+        for axis, mask in axes.items():
             if shape[axis] != mask.sum():
                 raise ValueError(
                     f"{name} has the shape {leaf.shape}, but this shrunk model expects "
@@ -267,15 +362,6 @@ class Compressed:
                 )
             shape[axis] = len(mask)
         return jax.ShapeDtypeStruct(shape, leaf.dtype)
-
-
-def _kept_indices(analysis: Analysis) -> Kept:
-    kept: dict[Value, dict[int, np.ndarray]] = {}
-    for value, axes in analysis.components.labels.items():
-        for axis, labels in enumerate(axes):
-            if analysis.deleted[labels].any():
-                kept.setdefault(value, {})[axis] = np.flatnonzero(~analysis.deleted[labels])
-    return kept
 
 
 def as_compressed(verb: str, apply: Apply, params: PyTree, state: Any = None) -> Compressed:

@@ -19,33 +19,27 @@ NodeHook = Callable[[Run, list[Any]], list[Any]]
 Hooks = Mapping[Node, NodeHook]
 
 
-def on_operand(
-    position: int, change: Callable[[jax.Array], jax.Array], then: NodeHook | None = None
-) -> NodeHook:
-    """Returns a hook that passes one operand through a function, before any other hook."""
-
-    def hook(run: Run, operands: list[Any]) -> list[Any]:
-        changed = [change(each) if i == position else each for i, each in enumerate(operands)]
-        return then(run, changed) if then else run(changed)
-
-    return hook
-
-
-def evaluate(graph: Graph, arguments: Sequence[Any], kept: Kept, hooks: Hooks, remat: bool) -> Any:
-    """Returns the model's output, given its parameter leaves followed by its input arrays.
-
-    Without `remat`, checkpointed blocks are inlined, so that hooks may keep what they see.
-    """
+def evaluate(graph: Graph, arguments: Sequence[Any], kept: Kept, hooks: Hooks) -> Any:
+    """Returns the model's output, given its parameter leaves followed by its input arrays."""
     inputs = [*graph.leaves.values(), *graph.inputs]
-    outputs = _Evaluator(kept, hooks, remat).run(graph.nodes, inputs, graph.outputs, *arguments)
+    outputs = _Evaluator(kept, hooks).run(graph.nodes, inputs, graph.outputs, *arguments)
     return jax.tree.unflatten(jax.tree.structure(graph.output_shapes), outputs)
+
+
+def watch(
+    graph: Graph, arguments: Sequence[Any], kept: Kept, operands: Mapping[Node, int]
+) -> dict[Node, jax.Array]:
+    """Returns one operand of each of some nodes, with a leading axis for each scan around it."""
+    evaluator = _Evaluator(kept, {}, operands)
+    evaluator.run(graph.nodes, [*graph.leaves.values(), *graph.inputs], [], *arguments)
+    return evaluator.seen
 
 
 def run_nodes(
     nodes: list[Node], inputs: list[Value], outputs: list[Value], arguments: list[Any], hooks: Hooks
 ) -> list[Any]:
     """Returns the outputs of a part of a graph, given arrays for its inputs."""
-    return _Evaluator({}, hooks, remat=True).run(nodes, inputs, outputs, *arguments)
+    return _Evaluator({}, hooks).run(nodes, inputs, outputs, *arguments)
 
 
 def take(array: Any, kept: Mapping[int, np.ndarray]) -> Any:
@@ -57,8 +51,9 @@ def take(array: Any, kept: Mapping[int, np.ndarray]) -> Any:
 
 
 class _Evaluator:
-    def __init__(self, kept: Kept, hooks: Hooks, remat: bool) -> None:
-        self._kept, self._hooks, self._remat = kept, hooks, remat
+    def __init__(self, kept: Kept, hooks: Hooks, watched: Mapping[Node, int] | None = None) -> None:
+        self._kept, self._hooks, self._watched = kept, hooks, watched or {}
+        self.seen: dict[Node, jax.Array] = {}
 
     def run(
         self, nodes: list[Node], inputs: list[Value], outputs: list[Value], *arguments: Any
@@ -82,6 +77,8 @@ class _Evaluator:
     def _node(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         if node.eqn is None:
             return operands
+        if node in self._watched:
+            self.seen[node] = operands[self._watched[node]]
         if node.body is not None and self._is_changed(node):
             return self._call(node, operands)
         run: Any = functools.partial(compat.bind, node.eqn, **narrow.parameters(node, self._kept))
@@ -92,7 +89,9 @@ class _Evaluator:
     def _is_changed(self, call: Node) -> bool:
         nodes = [call, *call.operations(), *(node for node, _ in walk([call]))]
         return any(
-            node in self._hooks or any(value in self._kept for value in node.inputs + node.outputs)
+            node in self._hooks
+            or node in self._watched
+            or any(value in self._kept for value in node.inputs + node.outputs)
             for node in nodes
         )
 
@@ -102,19 +101,24 @@ class _Evaluator:
         """Runs a scan. `hooks_at` adds hooks that depend on the step's number."""
         constants, carry, sliced = loop.split(operands)
 
-        def step(carry: list[Any], now: tuple[jax.Array, list[Any]]) -> tuple[list[Any], list[Any]]:
-            inner = _Evaluator(self._kept, {**self._hooks, **hooks_at(now[0])}, self._remat)
-            results = inner.run(loop.nodes, loop.inputs, loop.outputs, *constants, *carry, *now[1])
-            return results[: len(carry)], results[len(carry) :]
+        watched = [node for node, _ in walk(loop.nodes) if node in self._watched]
 
-        steps = jnp.arange(loop.length), sliced
+        def step(carry: list[Any], now: tuple[jax.Array, list[Any]]) -> tuple[list[Any], Any]:
+            inner = _Evaluator(self._kept, {**self._hooks, **hooks_at(now[0])}, self._watched)
+            results = inner.run(loop.nodes, loop.inputs, loop.outputs, *constants, *carry, *now[1])
+            return results[: len(carry)], (results[len(carry) :], [inner.seen[n] for n in watched])
+
+        steps = jnp.arange(loop.node.eqn.params["length"]), sliced  # type: ignore[union-attr]
         unroll = loop.node.params["unroll"]
-        carry, stacked = jax.lax.scan(step, carry, steps, reverse=loop.reverse, unroll=unroll)
+        carry, (stacked, seen) = jax.lax.scan(
+            step, carry, steps, reverse=loop.reverse, unroll=unroll
+        )
+        self.seen.update(zip(watched, seen, strict=True))
         return [*carry, *stacked]
 
     def _call(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         body = functools.partial(self.run, node.body or [], node.inputs, node.outputs)
-        if node.primitive in compat.REMAT and self._remat:
+        if node.primitive in compat.REMAT and not self._watched:
             options = {name: node.params[name] for name in ("prevent_cse", "policy")}
             return jax.checkpoint(body, **options)(*operands)
         if node.primitive == "custom_vjp_call":
@@ -153,9 +157,10 @@ class _Evaluator:
         pairs = zip(results, node.outputs, strict=True)
         if in_order:
             return [take(result, self._kept.get(value, {})) for result, value in pairs]
-        return [
-            result[tuple(map(slice, narrow.shape(value, self._kept)))] for result, value in pairs
-        ]
+        for place, value in enumerate(node.outputs):
+            for axis, indices in self._kept.get(value, {}).items():
+                results[place] = jax.lax.slice_in_dim(results[place], 0, len(indices), axis=axis)
+        return results
 
 
 def _constrain(arrays: Sequence[Any], shardings: Sequence[Any] | None) -> list[Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,41 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
+@jax.tree_util.register_pytree_node_class
+class Call:
+    """The arguments of one way to call a model. Give a verb several in place of its example input.
+
+    The verb then covers each layer that any of them runs, and keeps each channel that any needs.
+
+    Args:
+      *inputs: the positional arguments, after the parameters.
+      **kwargs: the keyword arguments. In Linen and NNX, `method=` names the method.
+
+    Examples:
+      >>> calls = jaxcomp.Call(x), jaxcomp.Call(x[:1])
+      >>> groups = jaxcomp.find_groups(apply, params, *calls)
+    """
+
+    def __init__(self, *inputs: Any, **kwargs: Any) -> None:
+        self.inputs, self.kwargs = inputs, kwargs
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], None]:
+        return (self.inputs, self.kwargs), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Any, Any]) -> "Call":
+        return cls(*children[0], **children[1])
+
+
+class Results(NamedTuple):
+    """What each of several calls returned."""
+
+    each: list[Any]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Inputs:
-    """The arguments of one call, after the parameters."""
+    """The arguments after the parameters. If `args` are `Call`s, they all share `kwargs`."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -24,9 +56,23 @@ class Inputs:
     @classmethod
     def example(cls, verb: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> "Inputs":
         inputs = cls(tuple(args), dict(kwargs or {}))
+        if len({isinstance(arg, Call) for arg in args}) > 1:
+            raise TypeError(f"{verb} takes either inputs or Calls. Put the inputs in a Call too.")
+        if inputs.is_several and len(args) == 1:
+            inputs = cls(args[0].inputs, inputs.kwargs | args[0].kwargs)
         if not args and not inputs.arrays():
             raise TypeError(f"{verb} needs an example input after the parameters.")
         return inputs
+
+    @property
+    def is_several(self) -> bool:
+        return bool(self.args) and isinstance(self.args[0], Call)
+
+    def given_to(self, apply: Callable[..., Any], params: Any) -> Any:
+        """Returns the model's output or, for several calls, their `Results`."""
+        if not self.is_several:
+            return apply(params, *self.args, **self.kwargs)
+        return Results([apply(params, *c.inputs, **self.kwargs | c.kwargs) for c in self.args])
 
     def arrays(self) -> list[Any]:
         return [leaf for leaf in jax.tree.leaves((self.args, self.kwargs)) if is_array(leaf)]

@@ -42,7 +42,7 @@ def response(model: Compressed, params: PyTree, example: Inputs) -> np.ndarray:
         dense = model.dense(params)
         graph = trace(with_dense, dense, example.with_arrays(arrays))
         hooks = {node: _still for node, _ in walk(graph.nodes) if node.primitive == "random_bits"}
-        return evaluate(graph, [*jax.tree.leaves(dense), *arrays], {}, hooks, remat=False)
+        return evaluate(graph, [*jax.tree.leaves(dense), *arrays], {}, hooks)
 
     updates = model.analyse(model.split(params)[0], example).graph.state_outputs(model.state)
     leaves = jax.tree.leaves(precisely(call, params, example.probe().arrays()))

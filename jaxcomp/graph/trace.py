@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxcomp.graph import compat, paths
-from jaxcomp.graph.inputs import Inputs
+from jaxcomp.graph.inputs import Inputs, Results
 from jaxcomp.numerics.routing import routed_matmul
 
 Apply = Callable[..., Any]
@@ -42,6 +42,7 @@ class Node:
     body: "list[Node] | None" = None
     in_custom_rule: bool = False
     link: str = "copy"
+    is_piece: bool = False  # of a product whose weights were joined
 
     @property
     def primitive(self) -> str:
@@ -50,7 +51,7 @@ class Node:
         is_routed = self.eqn.primitive.name == "jit" and self.params["name"] == ROUTED
         return ROUTED if is_routed else self.eqn.primitive.name
 
-    @property
+    @functools.cached_property
     def params(self) -> dict[str, Any]:
         return self.eqn.params if self.eqn else {}
 
@@ -136,19 +137,19 @@ class Graph:
         A call that updates state returns `(output, new_state)`. A leaf of `new_state` belongs to
         the state leaf of its shape whose name ends with its own.
         """
-        if not (isinstance(self.output_shapes, tuple) and len(self.output_shapes) == 2):
-            return {}
-        output, new_state = self.output_shapes
-        updates = {}
-        first = len(jax.tree.leaves(output))
-        for position, (tail, new) in enumerate(paths.flatten(new_state).items(), first):
-            owners = [
-                name
-                for name in state & self.leaves.keys()
-                if f"/{name}".endswith(f"/{tail}") and self.leaves[name].shape == new.shape
-            ]
-            if owners:
-                updates[position] = min(owners, key=lambda name: (name.count("/"), name))
+        results, updates, end = self.output_shapes, {}, 0
+        for result in results.each if isinstance(results, Results) else [results]:
+            end += len(jax.tree.leaves(result))
+            is_pair = isinstance(result, tuple) and len(result) == 2
+            new_state = paths.flatten(result[1]) if is_pair else {}
+            for position, (tail, new) in enumerate(new_state.items(), end - len(new_state)):
+                owners = [
+                    name
+                    for name in state & self.leaves.keys()
+                    if f"/{name}".endswith(f"/{tail}") and self.leaves[name].shape == new.shape
+                ]
+                if owners:
+                    updates[position] = min(owners, key=lambda name: (name.count("/"), name))
         return updates
 
 
@@ -173,8 +174,7 @@ def trace(apply: Apply, params: paths.PyTree, inputs: Inputs) -> Graph:
     """Traces `apply`. Parameters and inputs may be abstract."""
 
     def call(params: paths.PyTree, arrays: list[Any]) -> Any:
-        traced = inputs.with_arrays(arrays)
-        return apply(params, *traced.args, **traced.kwargs)
+        return inputs.with_arrays(arrays).given_to(apply, params)
 
     closed, output_shapes = jax.make_jaxpr(call, return_shape=True)(params, inputs.arrays())
     arguments = [value_of(var) for var in compat.open_jaxpr(closed)[0].invars]

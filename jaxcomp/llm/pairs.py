@@ -37,6 +37,7 @@ class Loaded:
     """The `apply` of a loaded model. It keeps the checkpoint, for `save`."""
 
     checkpoint: Checkpoint
+    float_tables = "transformers cannot load a packed embedding"
 
     def __call__(self, params: Params, tokens: jax.Array) -> jax.Array:
         return decoder.model(self.checkpoint.config, params, tokens)

@@ -5,19 +5,19 @@ the module in the mode that it is in, and leaves it unchanged.
 """
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import flax
 import jax
+import numpy as np
 
 from jaxcomp.checkpoint import export as exporting
 from jaxcomp.checkpoint import store
-from jaxcomp.distill import without_quantizers
-from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import Compressed
-from jaxcomp.graph.inputs import Inputs
+from jaxcomp.graph.inputs import Call, Inputs
 from jaxcomp.graph.pruning import find_groups as finding
 from jaxcomp.graph.pruning import shrink as shrinking
 from jaxcomp.graph.pruning.groups import Groups, nested
@@ -35,7 +35,8 @@ except ImportError as error:
         'that does not help, run pip install "jax<0.12.2".'
     ) from error
 
-from jaxcomp.nnx import arguments, modes
+from jaxcomp.nnx import function, modes
+from jaxcomp.nnx.module import CompressedModule, inner, pair, variables
 
 __all__ = [
     "export",
@@ -52,109 +53,28 @@ __all__ = [
 Kwargs = Mapping[str, Any] | None
 
 
-class QuantizerParam(nnx.Param):
-    """A quantizer's width, range, exponent, step or offset."""
-
-
-class CompressedModule(nnx.Module):
-    """Stands in for a module once it is compressed, and is called as that was.
-
-    Attributes:
-      model: holds the variables and the mode. Calling it directly would bypass the compression.
-      quant: the quantizers' scalars.
-    """
-
-    def __init__(self, model: nnx.Module, quantizers: Any, settings: Compressed) -> None:
-        self.model = model
-        self.quant = nnx.data(jax.tree.map(QuantizerParam, quantizers))
-        self._settings = nnx.static(dataclasses.replace(settings, original=_unbound))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        apply, params = _pair(self)
-        (output, updates), changed = apply(params, *args, **kwargs)
-        arguments.update(args, kwargs, updates)
-        state = nnx.filter_state(
-            nnx.state(self.model), lambda path, _: "/".join(map(str, path)) in changed
-        )
-        nnx.update(self.model, paths.replace(state, changed))
-        return output
-
-
-@without_quantizers.register
-def _float_module(module: CompressedModule) -> CompressedModule:
-    return CompressedModule(module.model, {}, module._settings)
-
-
-def _unbound(*_: Any) -> None:
-    """Takes the place of the model's function, which depends on the mode at each call."""
-
-
-def _variables(model: nnx.Module) -> dict[str, nnx.Variable]:
-    flat = nnx.to_flat_state(nnx.state(model, nnx.Variable))
-    return {"/".join(map(str, path)): variable for path, variable in flat}
-
-
-def _running_state(model: nnx.Module) -> dict[str, Any]:
-    return paths.flatten(nnx.state(model, nnx.Not(nnx.Param)))
-
-
-def _inner(module: nnx.Module) -> nnx.Module:
-    if not isinstance(module, nnx.Module):
-        raise TypeError(f"Expected an instance of an NNX module, not {type(module).__name__}.")
-    return module.model if isinstance(module, CompressedModule) else module
-
-
-def _with_leaves(model: nnx.Module, leaves: Mapping[str, Any]) -> Any:
-    graphdef, state = nnx.split(model)
-    return nnx.merge(graphdef, paths.replace(state, leaves), copy=True)
-
-
-def _pair(module: nnx.Module, returns_state: bool = True) -> tuple[Compressed, Any]:
-    """Returns the module as a function of its leaves by name, and those leaves.
-
-    With `returns_state` it gives `((output, updates to the arguments), updates to the leaves)`.
-    """
-    model = _inner(module)
-
-    def apply(leaves: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        copy = _with_leaves(model, leaves)
-        before = _running_state(copy)
-        output, updates = arguments.call(copy, args, kwargs)
-        changed = {n: x for n, x in _running_state(copy).items() if x is not before.get(n)}
-        if added := sorted(changed.keys() - before.keys()):
-            raise ValueError(f"A compressed module cannot add variables when called: {added}.")
-        if returns_state:
-            return (output, updates), changed
-        if updates:
-            raise ValueError("The call updates an argument, which an exported function cannot do.")
-        if changed:
-            _check_idle(model, leaves, Inputs(args, kwargs), changed)
-        return output
-
-    leaves = paths.flatten(nnx.state(model))
-    if not isinstance(module, CompressedModule):
-        return Compressed(apply, state=frozenset(_running_state(model))), leaves
-    function = dataclasses.replace(module._settings, original=apply)
-    quantizers = jax.tree.map(lambda x: x[...], module.quant, is_leaf=arguments.is_variable)
-    return function, function.join(leaves, quantizers)
-
-
-def _check_idle(model: nnx.Module, leaves: Any, inputs: Inputs, changed: Iterable[str]) -> None:
-    """Refuses changes of state, but for keys that are drawn and not used, as `nnx.RNN`'s are."""
-    graph = trace(lambda own, /, *a, **k: _with_leaves(model, own)(*a, **k), leaves, inputs)
-    streams = {name for name, v in _variables(model).items() if isinstance(v, nnx.RngState)}
-    if names := set(changed) - (streams - graph.leaves_read()):
-        raise ValueError(
-            f"The call updates {min(names)}, which an exported function cannot do. If the module "
-            "is in training mode, call .eval() on it first."
-        )
-
-
 def _wrap(module: nnx.Module, apply: Apply, params: Any) -> Any:
     if not isinstance(apply, Compressed) or not apply.is_needed_for(params):
-        return _with_leaves(_inner(module), params)
+        return function.with_leaves(inner(module), params)
     leaves, quantizers = apply.split(params)
-    return CompressedModule(_with_leaves(_inner(module), leaves), quantizers, apply)
+    return CompressedModule(function.with_leaves(inner(module), leaves), quantizers, apply)
+
+
+def _calls(inputs: Any) -> Any:
+    """Tells a `Call`'s method, such as "decoder.step", from an argument of the same name."""
+
+    def one(call: Call) -> Call:
+        kwargs = dict(call.kwargs)
+        if not isinstance(method := kwargs.pop("method", "__call__"), str):
+            raise TypeError(
+                f'method is a name, such as "encode" or "decoder.step", not {method!r}.'
+            )
+        path = [int(part) if part.isdigit() else part for part in method.split(".")]
+        return Call(*call.inputs, **kwargs, **{function.METHOD: tuple(path)})
+
+    if not isinstance(inputs, tuple):
+        return inputs
+    return tuple(one(each) if isinstance(each, Call) else each for each in inputs)
 
 
 def fake_quantize(module: nnx.Module, *inputs: Any, **options: Any) -> CompressedModule:
@@ -167,8 +87,8 @@ def fake_quantize(module: nnx.Module, *inputs: Any, **options: Any) -> Compresse
       >>> optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
     """
     if options.get("start") is not None:
-        options["start"] = _pair(options["start"])[1]
-    return _wrap(module, *training.fake_quantize(*_pair(module), *inputs, **options))
+        options["start"] = pair(options["start"])[1]
+    return _wrap(module, *training.fake_quantize(*pair(module), *_calls(inputs), **options))
 
 
 def find_groups(
@@ -183,19 +103,19 @@ def find_groups(
     The groups suit `nnx.Optimizer(module, tx, wrt=nnx.Param)`.
     """
     groups = finding.find_groups(
-        *_pair(module), *inputs, kwargs=kwargs, exclude=exclude, through_norms=through_norms
+        *pair(module), *_calls(inputs), kwargs=kwargs, exclude=exclude, through_norms=through_norms
     )
     return nested(groups) if isinstance(module, CompressedModule) else groups
 
 
 def shrink(module: nnx.Module, groups: Groups, **options: Any) -> nnx.Module:
     """Removes the pruned groups from a module, as `jaxcomp.shrink` does."""
-    return _wrap(module, *shrinking.shrink(*_pair(module), groups, **options))
+    return _wrap(module, *shrinking.shrink(*pair(module), groups, **options))
 
 
 def pack(module: nnx.Module) -> CompressedModule:
     """Stores a trained module's quantized weights as packed codes, as `jaxcomp.pack` does."""
-    return _wrap(module, *training.pack(*_pair(module)))
+    return _wrap(module, *training.pack(*pair(module)))
 
 
 def quantize(
@@ -205,20 +125,20 @@ def quantize(
 
     It calibrates in evaluation mode, and the result is in that mode.
     """
-    _inner(module)
+    inner(module)
     module = modes.evaluating(module)
-    return _wrap(module, *post_training.quantize(*_pair(module), batches, **options))
+    return _wrap(module, *post_training.quantize(*pair(module), map(_calls, batches), **options))
 
 
 def summary(module: nnx.Module, *inputs: Any, kwargs: Kwargs = None) -> Summary:
     """Counts a module's widths, bits, MACs, BOPs and bytes, as `jaxcomp.summary` does."""
-    return summaries.summary(*_pair(module), *inputs, kwargs=kwargs)
+    return summaries.summary(*pair(module), *_calls(inputs), kwargs=kwargs)
 
 
 def save(directory: str | os.PathLike[str], module: nnx.Module) -> None:
     """Writes a module's variables, its mode and how it was compressed, as `jaxcomp.save` does."""
-    flags = modes.of(_inner(module))
-    store.write(directory, *_pair(modes.evaluating(module)), flags)
+    flags = modes.of(inner(module))
+    store.write(directory, *pair(modes.evaluating(module)), flags)
 
 
 def load(
@@ -234,18 +154,48 @@ def load(
     the mode that it was saved in, or in evaluation mode if `module` is. `shardings` is one
     sharding, or a tree like the original's state, such as `nnx.get_named_sharding` gives.
     """
-    if _inner(module) is not module:
+    if inner(module) is not module:
         raise TypeError("load takes the uncompressed module.")
     saved = store.Saved(directory)
     # The check needs the flags that the save was made with, whichever the result has.
-    apply, leaves = _pair(modes.evaluating(modes.with_modes(module, saved.settings.modes)))
+    apply, leaves = pair(modes.evaluating(modes.with_modes(module, saved.settings.modes)))
     module = modes.with_modes(module, saved.settings.modes, modes.of(module))
     return _wrap(module, *saved.load(apply.original, leaves, shardings, verify))
 
 
-def export(path: str | os.PathLike[str], module: nnx.Module, *inputs: Any, **options: Any) -> None:
-    """Writes a module as one program that runs without its code, as `jaxcomp.export` does.
+def export(
+    path: str | os.PathLike[str], module: nnx.Module, *inputs: Any, **options: Any
+) -> dict[str, np.ndarray] | None:
+    """Writes a module as ONNX or StableHLO, which run without its code, as `jaxcomp.export` does.
 
-    The call must update no state, so put the module in evaluation mode.
+    Put the module in evaluation mode. Only with `stateful` may the call update its variables.
+
+    Examples:
+      >>> jaxcomp.nnx.export("model.onnx", model, x)
     """
-    exporting.export(path, *_pair(module, returns_state=False), *inputs, **options)
+    apply, params = pair(module)
+    original = functools.partial(_exported, inner(module), bool(options.get("stateful")))
+    apply = dataclasses.replace(apply, original=original)
+    return exporting.export(path, apply, params, *_calls(inputs), **options)
+
+
+def _exported(model: nnx.Module, stateful: bool, leaves: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Returns the output and, if `stateful`, the leaves that changed."""
+    effects, changed = function.run(model, leaves, *args, **kwargs)
+    if effects.arguments or effects.attributes:
+        raise ValueError("The call changes an argument or an attribute, which a file cannot do.")
+    own = variables(model)
+    if streams := {name for name in changed if isinstance(own.get(name), nnx.RngState)}:
+        # Keys may be drawn and not used, as `nnx.RNN`'s are.
+        def output(leaves: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return function.run(model, leaves, *args, **kwargs)[0]
+
+        drawn = streams & trace(output, leaves, Inputs(args, kwargs)).leaves_read()
+        changed = {name: x for name, x in changed.items() if name not in streams - drawn}
+    if refused := changed.keys() & streams if stateful else changed:
+        raise ValueError(
+            f"The call updates {min(refused)}. If the module is in training mode, call .eval() on "
+            "it first. For a cache, pass stateful=True."
+        )
+    result = function.unboxed(effects.output, str)
+    return (result, changed) if stateful else result

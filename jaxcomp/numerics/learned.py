@@ -61,6 +61,17 @@ def quantize_input(
     return learned_step.quantize(x, scalars, True, implementation)
 
 
+@jax.jit(static_argnums=1)
+def input_grid(scalars: Scalars, signed: bool) -> dict[str, jax.Array]:
+    """Returns the "step", the "low" and "high" code, and any "offset", or "power" and "range"."""
+    if not learns_bits(scalars):
+        return learned_step.grid(scalars)
+    step, q_m, t = learned_bits.grid(scalars, signed)
+    high = learned_bits.levels(bits_leaf.read(scalars["bits"]), signed)
+    companding = {} if t is None else {"power": t, "range": q_m}
+    return {"step": step, "low": -high * signed, "high": high, **companding}
+
+
 def bits_of(scalars: Scalars, signed: bool) -> int:
     """Returns the number of bits that the codes need."""
     if learns_bits(scalars):

@@ -120,6 +120,13 @@ def _offset_unit(scalars: Scalars) -> jax.Array:
     return jnp.where(learned_root.is_root(scalars[codes.key]), span, 1)
 
 
+def grid(scalars: Scalars) -> dict[str, jax.Array]:
+    """Returns the "step", the "low" and "high" code, and any "offset"."""
+    low, high = jnp.array(Codes.of(scalars).ends, jnp.float32)
+    offset = {"offset": scalars["offset"] * _offset_unit(scalars)} if "offset" in scalars else {}
+    return {"step": _step(scalars), "low": low, "high": high, **offset}
+
+
 def following(weight: jax.Array, scalars: Scalars) -> dict[str, jax.Array]:
     """Returns the scalars, with a step that the weight has not outgrown."""
     codes, step = Codes.of(scalars), _step(scalars)

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxcomp.graph import compat, trace
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers import matmul
+from jaxcomp.graph.layers.joined import trace_layers
 from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.layers.weights import find_weights
 from jaxcomp.graph.paths import PyTree
@@ -30,7 +31,7 @@ def marked(apply: Apply, state: frozenset[str], chosen: Collection[str]) -> Call
 
     def function(params: PyTree, args: Any, kwargs: Any, masks: list[Mask]) -> None:
         inputs = Inputs(args, kwargs)
-        graph = trace.trace(apply, params, inputs)
+        graph = trace_layers(apply, params, inputs)
         found = find_weights(graph, state).products
         marker = _Marker({node: each for node, each in found.items() if each.view.leaf in chosen})
         nodes = [*graph.operations()]

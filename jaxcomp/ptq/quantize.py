@@ -8,12 +8,13 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import as_compressed
-from jaxcomp.graph.inputs import Inputs
+from jaxcomp.graph.inputs import Call, Inputs
 from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.layers.weights import Weights
 from jaxcomp.graph.paths import PyTree
@@ -50,6 +51,7 @@ def quantize(
 ) -> tuple[Apply, PyTree]:
     """Quantizes dense, conv, scanned and expert layers, one after another in the order they run.
 
+    Embedding tables are rounded to nearest.
     A warning lists any matrix that is left float or falls back on a simpler method. If a mesh is
     set, or the arrays are on one, all its devices share the statistics and the solver.
 
@@ -59,7 +61,8 @@ def quantize(
     Args:
       apply: the model, `apply(params, *inputs, **kwargs)`.
       params: its trained parameters.
-      batches: tuples of inputs, such as `[(x1,), (x2,)]`.
+      batches: tuples of inputs, such as `[(x1,), (x2,)]`. For several entry points, each is a
+        tuple of the same `Call`s.
       mask: which positions are real: a list with a mask for each batch, or a function from a
         batch's inputs to its mask. A mask is True where real, and has the leading axes of the
         inputs, such as [examples] or [examples, positions]. A tuple gives each input its own, or
@@ -82,13 +85,19 @@ def quantize(
     examples = [_inputs(batch, kwargs) for batch in batches]
     if not examples:
         raise ValueError("batches is empty. Even rtn needs one, to find the layers.")
+    if len({jax.tree.structure((x.args, x.kwargs)) for x in examples}) > 1 and any(
+        x.is_several for x in examples
+    ):
+        raise ValueError("Every batch must be a tuple of the same Calls, in the same order.")
 
     tracer, placed = Tracer(model, model.state), (params, examples[0].arrays())
     with sharding.on_mesh_of(placed):
         weights = tracer.trace(params, examples[0]).weights
     excluded = paths.matching(exclude, [*weights.by_leaf(), *weights.reasons])
-    choices = _choices(recipe, weights, excluded)
+    float_tables = model.float_tables(weights.tables)
+    choices = _choices(recipe, weights, excluded | float_tables.keys())
     reasons = {n: r for n, r in _reasons(weights, recipe, choices).items() if n not in excluded}
+    reasons |= {name: reason for name, reason in float_tables.items() if name not in excluded}
     left_float = reasons | dict.fromkeys(sorted(excluded), "it is excluded")
     if not (chosen := {name: each for name, each in choices.items() if name not in left_float}):
         raise ValueError(f"There is no layer to quantize.{_listed(left_float)}")
@@ -146,6 +155,10 @@ def _solve(
 
 
 def _inputs(batch: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
+    if isinstance(batch, Call):
+        raise TypeError(
+            "Each batch is a tuple with a Call for each entry point: [(first, second)]."
+        )
     if not isinstance(batch, tuple):
         raise TypeError(
             f"Each batch is a tuple of inputs, not a {type(batch).__name__}. Pass [(x,), ...], "
@@ -165,7 +178,8 @@ def _choices(recipe: Recipe, weights: Weights, excluded: Collection[str]) -> dic
     names = [*products, *weights.reasons]
     ruled = rules.first_matches(recipe.rules, lambda x: paths.matching(x, names) - unfit)
     if recipe.group_size is not None:
-        recipe.for_layers({name: count for name, count in inputs.items() if name not in ruled})
+        free = ruled.keys() | weights.tables.keys()
+        recipe.for_layers({name: count for name, count in inputs.items() if name not in free})
     return {n: rules.choose(n, count, ruled.get(n), recipe.format) for n, count in inputs.items()}
 
 

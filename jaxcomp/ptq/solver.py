@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.layers.matmul import ROUTED, Product
+from jaxcomp.graph.layers.matmul import LOOKUP, ROUTED, Product
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.numerics import catalog, quantized_array
 from jaxcomp.numerics.formats import Format
@@ -176,7 +176,9 @@ class Solver:
             if not np.isfinite(absmax := by_matrix.max(0)).all():
                 fallbacks.refuse_non_finite(named)
 
-        factors, smooths = None, recipe.smooth > 0 and first.leaf not in self._unsmoothed
+        is_table = product.node.primitive == LOOKUP
+        factors = None
+        smooths = recipe.smooth > 0 and first.leaf not in self._unsmoothed and not is_table
         if smooths and product.is_plain:
             if totals is not None and recipe.smooths_by_rms:
                 factors = smoothing.rms_factors(totals.moments, [*weights.values()], recipe.smooth)
@@ -185,9 +187,14 @@ class Solver:
             factors = sharding.in_turn(factors)
         remark = "only plain dense layers are smoothed" if smooths and factors is None else None
         kinds = {key: (self._format(key), np.dtype(x.dtype)) for key, x in weights.items()}
-        roundings = {key: self._input_rounding(key, *kinds[key], absmax, factors) for key in kinds}
+        roundings = {
+            key: None if is_table else self._input_rounding(key, *kinds[key], absmax, factors)
+            for key in kinds
+        }
         if count == 1:
             prepared = fallbacks.prepare(recipe, totals, int(tokens[0]), inputs, factors)
+            if is_table:  # It has no input, so rounding to nearest is no fallback.
+                prepared = prepared._replace(fallback=fallbacks.Fallback(recipe.damping, False))
 
         rows: dict[LayerKey, list[LayerReport]] = {}
         for keys in _joinable(kinds, products):

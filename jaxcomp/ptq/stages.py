@@ -16,10 +16,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxcomp.graph.inputs import Inputs, is_array
+from jaxcomp.graph.layers.joined import trace_layers
 from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.layers.weights import Weights, find_weights
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.graph.trace import Apply, Graph, Loop, Value, trace
+from jaxcomp.graph.trace import Apply, Graph, Loop, Value
 from jaxcomp.ptq import sharding
 from jaxcomp.ptq.segments import Cutter, Piece, Readers, Scan, Segment
 
@@ -117,7 +118,7 @@ class Tracer:
         leaves, structure = jax.tree.flatten((params, inputs.args, inputs.kwargs))
         key = structure, *map(_signature, leaves)
         if key not in self._traces:
-            graph = trace(self._apply, params, inputs)
+            graph = trace_layers(self._apply, params, inputs)
             self._traces[key] = Traced(graph, find_weights(graph, self._state))
         return self._traces[key]
 

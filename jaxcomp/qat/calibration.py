@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts, paths
-from jaxcomp.graph.compressed import Compressed
+from jaxcomp.graph.compressed import Analysis
+from jaxcomp.graph.evaluate import watch
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers.find import Layer
 from jaxcomp.graph.paths import PyTree
+from jaxcomp.graph.trace import Node
 from jaxcomp.numerics import learned_bits, learned_step
 from jaxcomp.numerics.learned_bits import LearnedBits
 from jaxcomp.numerics.learned_step import LSQ
@@ -50,7 +52,7 @@ def for_weights(
 
 def for_inputs(
     quantizer: LearnedBits | LSQ,
-    model: Compressed,
+    analysis: Analysis,
     params: PyTree,
     example: Inputs,
     layers: Mapping[str, Layer],
@@ -64,22 +66,29 @@ def for_inputs(
         here = _at(quantizer, name in edges)
         return absmax, learned_step.for_input(here, values, layers[name].signed)
 
+    def by_step(
+        name: str, seen: Mapping[Node, jax.Array]
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Each layer of a stack that one scan runs has its own range. They share their bits."""
+        uses, axes = layers[name].uses, layers[name].scanned_axes
+        if not axes:
+            return start(name, [seen[use.node] for use in uses])
+        axis, rank = min(axes), len(uses[0].view.leaf_shape)
+        steps = [jnp.moveaxis(seen[u.node], u.loops.index(u.scanned[axis]), 0) for u in uses]
+        absmax, scalars = jax.vmap(functools.partial(start, name))(steps)
+        shape = [-1 if i == axis else 1 for i in range(rank)]
+        return absmax, {k: x[0] if k == "bits" else x.reshape(shape) for k, x in scalars.items()}
+
     @jax.jit
     def measure(params: PyTree, arrays: list[Any]) -> list[tuple[jax.Array, dict[str, jax.Array]]]:
-        seen: dict[str, list[jax.Array]] = {name: [] for name in layers}
-
-        def record(name: str, x: jax.Array) -> jax.Array:
-            seen[name].append(x)
-            return x
-
-        hooks = {name: functools.partial(record, name) for name in layers}
-        model.run(params, example.with_arrays(arrays), hooks, remat=False)
-        return [start(*each) for each in seen.items()]
+        operands = {use.node: 1 - use.position for each in layers.values() for use in each.uses}
+        seen = watch(analysis.graph, [*jax.tree.leaves(params), *arrays], analysis.kept(), operands)
+        return [by_step(name, seen) for name in layers]
 
     found = measure(params, example.arrays())
     for name, (absmax, _) in zip(layers, found, strict=True):
         check_finite(absmax, f"The input of {name}")
-        if _is_known(absmax) and absmax == 0:
+        if _is_known(absmax) and not absmax.all():
             message = f"The input of {name} is all zero on the example, so its range starts at 1."
             warnings.warn(message, stacklevel=3)
     return {name: scalars for name, (_, scalars) in zip(layers, found, strict=True)}

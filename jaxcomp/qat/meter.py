@@ -71,7 +71,7 @@ class Meter:
         layers = np.array([self._position[name] for name in packed], int)
         length, (by_row, by_weight) = self._costs.products(widths, lengths), _columns(scales)
         codes = row_bytes(length, bits[layers], _ceil)
-        for_inputs = sum(len(roles.get("x", ())) for roles in self._quantizers.values())
+        for_inputs = sum(x.size for x in jax.tree.leaves(in_role(self._quantizers, "x")))
         weights = (self._costs.products(widths, rows) * (codes + by_row + by_weight * length)).sum()
         return weights + 4 * for_inputs + self._float_bytes(widths, packed)
 

@@ -66,7 +66,7 @@ def joint_step(
     for layer, role in slots.keys:
         d, q_m, t = learned_bits.grid(quantizers[layer][role])
         tops.append(reference.compand(q_m, q_m, t).max())
-        if role == "w":
+        if role == "w" and layer in weights:
             clipped[layer] = reference.compand(weights[layer], q_m, t)
             residual[layer] = reference.codes(weights[layer], 1 / d, q_m, t) - clipped[layer] / d
     top, family = jnp.stack(tops), family_numbers(groups)

@@ -39,12 +39,13 @@ def fake_quantize(
     state: Any = None,
     implementation: Implementation | None = None,
 ) -> tuple[Apply, PyTree]:
-    """Rounds the weights of dense, conv and expert layers in every call, and optionally inputs.
+    """Rounds the weights of dense, conv, expert and embedding layers, and optionally their inputs.
 
     Args:
       apply: the model, `apply(params, *inputs, **kwargs)`.
       params: its parameters.
-      *inputs: an example input. Activation quantizers are calibrated on it, so use real data.
+      *inputs: an example input, or several `Call`s. Activation quantizers are calibrated on it, so
+        use real data.
       weights: the quantizer for weights, or None. A scheme of `quantize`, such as "q4_k" or, with
         a group size, "w4a16:64", trains the codes and scales that servers read.
       activations: the quantizer for the input of each layer, or None. A scheme brings its own.
@@ -88,14 +89,17 @@ def fake_quantize(
 
     example = Inputs.example("fake_quantize", inputs, kwargs)
     analysis = model.analyse(params, example)
-    excluded = paths.matching(exclude, [*analysis.layers, *analysis.not_layers])
-    layers = {name: layer for name, layer in analysis.layers.items() if name not in excluded}
-    unquantized = {name: "it is excluded" for name in analysis.layers if name in excluded}
+    tables, layers = analysis.found.lookups, analysis.found.lookups | analysis.layers
+    excluded = paths.matching(exclude, [*layers, *analysis.not_layers])
+    unquantized = model.float_tables(tables) | {
+        n: "it is excluded" for n in layers if n in excluded
+    }
+    layers = {name: layer for name, layer in layers.items() if name not in unquantized}
     if not layers:
         reasons = "".join(f"\n  {n}: {r}" for n, r in (unquantized | analysis.not_layers).items())
         raise ValueError(f"There is no dense or conv layer to quantize.{reasons}")
 
-    edges = edge_layers(analysis.graph, analysis.layers)
+    edges = edge_layers(analysis.graph, analysis.layers) | tables.keys()
     quantizers: Quantizers = {}
     if start is not None:
         params, found = serving.from_packed(params, start, layers)
@@ -107,12 +111,13 @@ def fake_quantize(
     if groups is not None:
         found = regrouping.prepared(grouping_of(groups), found)
     quantizers |= {name: {"w": scalars} for name, scalars in found.items()}
+    layers = {name: layer for name, layer in layers.items() if name not in tables}
     if activations:
         for name, layer in list(layers.items()):
             if reason := _float_input_reason(layer):
                 unquantized[name] = reason
                 del layers[name]
-        found = calibration.for_inputs(activations, model, params, example, layers, edges)
+        found = calibration.for_inputs(activations, analysis, params, example, layers, edges)
         for name, scalars in found.items():
             quantizers.setdefault(name, {})["x"] = scalars
 
@@ -131,8 +136,6 @@ def _float_input_reason(layer: Layer) -> str | None:
     for use in layer.uses:
         if use.node.in_custom_rule:
             return "its weight is quantized, but its input is inside a custom derivative"
-        if use.loops:
-            return "its weight is quantized, but its input is inside a scan"
         if not jnp.issubdtype(use.data[0].dtype, jnp.floating):
             return "its weight is quantized, but its input is not floating-point"
     return None

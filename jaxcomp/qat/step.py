@@ -140,8 +140,10 @@ class Engine:
         pruned = state.pruned | (state.fading & now.closes)
         updates |= self._fade(weights, updates, jnp.where(pruned, 0.0, keep))
         for name, own in in_role(new, "w").items():
-            own = regrouping.after(self.groups, name, weights[name] + updates[name], own, pruned)
-            new[name]["w"] = learned.following(weights[name] + updates[name], own)
+            if name in weights:  # The optimizer may not see a frozen one, such as LoRA's base.
+                weight = weights[name] + updates[name]
+                own = regrouping.after(self.groups, name, weight, own, pruned)
+                new[name]["w"] = learned.following(weight, own)
         changes = scalars.updates(stored, new, ~now.settled)
         state = state._replace(
             count=optax.safe_increment(state.count),
@@ -166,7 +168,7 @@ class Engine:
         if paths.packed(weights):
             raise ValueError("A packed model cannot be trained. Train first, and then pack.")
         check_leaves(self.groups, leaves, self.groups.zeroed)
-        check_quantizers(self.groups, quantizers)
+        check_quantizers(self.budget.groups, quantizers)
         if self.budget.ranges and not quantizers:
             raise ValueError(
                 "geta needs the params that fake_quantize returned. To only prune, use prune."

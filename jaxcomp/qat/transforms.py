@@ -1,5 +1,6 @@
 """`geta` and `prune`, the optax transforms."""
 
+import dataclasses
 import warnings
 from typing import Any, Literal
 
@@ -180,7 +181,7 @@ def _transform(
     if not hasattr(inner, "update"):
         raise TypeError(f"inner must be an optimizer, such as optax.adam(1e-3), not {inner!r}.")
     grouping = grouping_of(groups)
-    if not grouping.costs.layers:
+    if not any(cost.uses for cost in grouping.costs.layers.values()):
         raise ValueError(f"find_groups found no dense or conv layer.\n{groups}")
     if rule not in ("fisher", "published"):
         raise ValueError(f'rule must be "fisher" or "published", not {rule!r}.')
@@ -193,7 +194,8 @@ def _transform(
     engine = Engine(
         inner=optax.with_extra_args_support(inner),
         quantizer_optimizer=optax.with_extra_args_support(quantizer_optimizer),
-        groups=grouping,
+        # A run that prunes nothing needs none of the groups' leaves, so any may be frozen.
+        groups=dataclasses.replace(grouping, zeroed={}) if shares["sparsity"] == 0 else grouping,
         schedule=schedule,
         budget=Budget(grouping, selector, int(schedule.pruning[-1]), ranges, mean_bits, averages),
         published=rule == "published",

@@ -23,7 +23,7 @@ _HEADINGS = ("layer", "width", "w bits", "x bits", "MACs", "BOPs", "bytes")
 
 
 class LayerSummary(NamedTuple):
-    """One dense or conv layer. `bytes` is what its weight takes as it is stored now."""
+    """One dense, conv or embedding layer. `bytes` is what its weight takes as it is stored now."""
 
     name: str
     kind: str
@@ -41,7 +41,8 @@ class Summary:
     """A model's costs on one input. It prints as a table, and shows as HTML in a notebook.
 
     Attributes:
-      layers: the dense and conv layers, in the order they run. A stack of layers is one.
+      layers: the embeddings, the dense and conv layers in the order they run, and then any other
+        products with a weight, which cannot be compressed. A stack of layers is one.
       left_whole: why each layer or matrix cannot be pruned.
       left_float: why each layer or matrix of a quantized model is not quantized.
       macs: the multiply-accumulates of all layers.
@@ -86,6 +87,7 @@ def summary(
       apply: the model.
       params: its parameters.
       *inputs: an input. MACs and BOPs are for all of it, so pass a batch of one for one example's.
+        Given several `Call`s, they are for all of those.
       kwargs: keyword arguments for `apply`.
       state: a mask that marks running state, if no earlier verb was told.
 
@@ -103,7 +105,7 @@ def summary(
     formats = {name: Layout.of(own).format for name, own in with_formats(quantizers).items()}
 
     def bits(name: str, role: str) -> int:
-        if isinstance(leaf := leaves[name], QuantizedArray):
+        if isinstance(leaf := leaves.get(name), QuantizedArray):
             if role == "w":
                 return leaf.bits
             if leaf.input_rounding and leaf.input_rounding.grid:
@@ -118,14 +120,14 @@ def summary(
         macs, weight_bits, input_bits = cost.macs(costs.current), bits(name, "w"), bits(name, "x")
         return LayerSummary(
             name=name,
-            kind=analysis.layers[name].kind,
+            kind=cost.kind,
             width=cost.width(costs.current),
             original_width=cost.width(costs.original),
             weight_bits=weight_bits,
             activation_bits=input_bits,
             macs=macs,
             bops=macs * weight_bits * input_bits,
-            bytes=_bytes(leaves[name]),
+            bytes=_bytes(leaves.get(name)),
         )
 
     rows = [layer_summary(name, cost) for name, cost in costs.layers.items()]
@@ -145,11 +147,11 @@ def summary(
         original_bytes=sum(
             math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in analysis.graph.leaves.values()
         ),
-        group_sizes={row.name: n for row in rows if (n := _group_size(leaves[row.name]))},
+        group_sizes={row.name: n for row in rows if (n := _group_size(leaves.get(row.name)))},
     )
 
 
-def _group_size(leaf: jax.Array | QuantizedArray) -> int | None:
+def _group_size(leaf: jax.Array | QuantizedArray | None) -> int | None:
     if not isinstance(leaf, QuantizedArray) or not leaf.rows:
         return None
     own_scales = leaf.scale.shape[:-1] == leaf.words.shape[:-1]

@@ -44,6 +44,7 @@ def test_compress_flax_model(execute):
     assert len(shown["image/png"]) == 2
     sizes = [float(re.findall(r"([\d.]+)%", summary)[-1]) for summary in shown["text/html"]]
     assert sizes[0] == 100 and 4.5 < sizes[1] <= 5
+    assert float(re.findall(r"([\d.]+)% are right", "".join(shown["printed"]))[0]) > 95
 
 
 def test_quantize_language_model(execute):

@@ -39,7 +39,8 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        return "conv" if self.uses[0].node.primitive == matmul.CONV else "dense"
+        kinds = {matmul.CONV: "conv", matmul.LOOKUP: "embedding"}
+        return kinds.get(self.uses[0].node.primitive, "dense")
 
     @property
     def summed_axes(self) -> set[int]:
@@ -53,6 +54,11 @@ class Layer:
     def stack_axes(self) -> set[int]:
         """Those of which each index is a layer of its own."""
         return {axis for use in self.uses for axis in use.view.index}
+
+    @property
+    def scanned_axes(self) -> set[int]:
+        """Those that a scan steps along in every use."""
+        return set.intersection(*(set(use.scanned) for use in self.uses))
 
 
 class Stack(NamedTuple):
@@ -73,7 +79,10 @@ class Layers:
       pointwise: the matrices that are added to activations, or scale them.
       vectors: those that only look like matrices: a stack of biases, or a bias for each head.
       tables: the matrices whose rows are looked up, and their axes that run along a row.
+      lookups: of those, the embeddings that are no layer's weight too, each with its lookups.
       stacks: the leaves that a scan slices.
+      hidden: the matrices that go into a `while_loop` or a `cond`, which are not opened.
+      inputless: by matrix, what it multiplies that does not come from an input array.
     """
 
     layers: dict[str, Layer] = dataclasses.field(default_factory=dict)
@@ -82,7 +91,10 @@ class Layers:
     pointwise: set[str] = dataclasses.field(default_factory=set)
     vectors: set[str] = dataclasses.field(default_factory=set)
     tables: dict[str, set[int]] = dataclasses.field(default_factory=dict)
+    lookups: dict[str, Layer] = dataclasses.field(default_factory=dict)
     stacks: dict[str, Stack] = dataclasses.field(default_factory=dict)
+    hidden: set[str] = dataclasses.field(default_factory=set)
+    inputless: dict[str, list[Value]] = dataclasses.field(default_factory=dict)
 
 
 def find_layers(graph: Graph, state: frozenset[str]) -> Layers:
@@ -102,7 +114,9 @@ def find_layers(graph: Graph, state: frozenset[str]) -> Layers:
     for name, layer in found.layers.items():
         layer.looked_up, layer.shared = name in found.tables, name in read
     unused = "it is not used on the example input"
-    others = {name: read.get(name, unused) for name in matrices if name not in found.layers}
+    found.lookups = {name: each for name, each in found.lookups.items() if name not in found.layers}
+    known = found.layers | found.lookups
+    others = {name: read.get(name, unused) for name in matrices if name not in known}
     found.reasons = others | found.reasons
     found.stacks = {n: stack for n, stack in found.stacks.items() if n not in finder.unstacked}
     return found
@@ -161,15 +175,23 @@ class _Finder:
             found.products[node] = product
             return
         self.other_reads.setdefault(name, _why_not(node, multiplies))
+        if node.primitive in matmul.PRIMITIVES and position < 2 and not multiplies:
+            found.inputless.setdefault(name, []).append(node.inputs[1 - position])
         if node.primitive in pointwise.PRIMITIVES and node.outputs[0] in self._from_input:
             found.pointwise.add(name)
         # Attention's biases have two axes.
         bias = node.primitive == "add" and name.endswith("bias")
         if not multiplies and (bias or len(view.leaf_shape) - len(view.index) < 2):
             found.vectors.add(name)
-        elif node.primitive == "gather":
+        elif node.primitive in ("cond", "while"):
+            found.hidden.add(name)
+        elif node.primitive == matmul.LOOKUP:
             looked_up = node.params["dimension_numbers"].start_index_map
             found.tables[name] = view.sources_of(set(range(len(view.sources))) - set(looked_up))
+            is_embedding = node.inputs[1] in self._from_input and not name.endswith("bias")
+            lookup = Product.of(node, position, view, loops) if is_embedding else None
+            if lookup and lookup.is_matrix and lookup.layout.summed and lookup.layout.outputs:
+                found.lookups.setdefault(name, Layer(shared=True)).uses.append(lookup)
 
 
 def _why_not(node: Node, multiplies_input: bool) -> str:

@@ -15,6 +15,7 @@ from jaxcomp.graph.trace import ROUTED, Loop, Node, Value
 
 DENSE, CONV, RAGGED = "dot_general", "conv_general_dilated", "ragged_dot_general"
 PRIMITIVES = DENSE, CONV, RAGGED, ROUTED
+LOOKUP = "gather"  # A table is stored as a layer is, with a row for each output.
 _WINDOW = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
 
 Counter = TypeVar("Counter", int, jax.Array)
@@ -100,6 +101,9 @@ class Product:
             summed, stacked = (1,), (0,)
         elif node.primitive == ROUTED and position == 1:
             summed, stacked = (2,), (0,)
+        elif node.primitive == LOOKUP and position == 0:
+            rows = node.params["dimension_numbers"].start_index_map
+            summed = [axis for axis in range(len(view.sources)) if axis not in rows]
         else:
             return None
         others = [axis for axis in range(len(view.sources)) if axis not in (*summed, *stacked)]
@@ -210,6 +214,16 @@ class Product:
             sum((s[i] * counters[loop] for loop, s in steps.items() if s[i]), int(first[i]))
             for i in sorted(self.view.index)
         )
+
+    @property
+    def scanned(self) -> dict[int, Loop]:
+        """The axes of the leaf that a scan steps along, one index at a time from end to end."""
+        shape = self.view.leaf_shape
+        return {
+            step.index(1): loop
+            for loop, step in self.view.steps.items()
+            if sorted(step)[-2:] == [0, 1] and loop.length == shape[step.index(1)]
+        }
 
     def operand(self, matrices: jax.Array) -> jax.Array:
         """Lays its piece of matrices of `shape` out as the weight operand."""

@@ -15,9 +15,10 @@ import numpy as np
 from jaxcomp.graph import trace
 from jaxcomp.graph.evaluate import NodeHook, Run
 from jaxcomp.graph.layers.matmul import Product, take
+from jaxcomp.graph.layers.sites import Counters, Site
 from jaxcomp.graph.layers.weights import find_weights
 from jaxcomp.graph.pruning.narrow import Kept
-from jaxcomp.graph.trace import Graph, Loop, Node
+from jaxcomp.graph.trace import Graph
 from jaxcomp.numerics import routing
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
@@ -36,32 +37,27 @@ class InTraining(NamedTuple):
 Direct = Mapping[str, QuantizedArray | InTraining]
 
 
-def hooks(
+def sites(
     graph: Graph,
     packed: Direct,
     kept: Kept,
     implementation: Implementation | None,
-) -> dict[Node, NodeHook]:
-    """Returns a hook for each product with a packed weight, or for the scan that holds it."""
-    weights = find_weights(graph)
+) -> dict[Product, Site]:
+    """Returns a site for each product with a packed weight."""
 
-    def within(nodes: list[Node], counters: dict[Loop, jax.Array]) -> dict[Node, NodeHook]:
-        found: dict[Node, NodeHook] = {}
-        for node in trace.operations(nodes):
-            if node in weights.loops:
-                found[node] = functools.partial(scan, weights.loops[node], counters)
-            elif (product := weights.products.get(node)) and product.view.leaf in packed:
-                array, index = packed[name := product.view.leaf], product.index(counters)
-                # It may have been packed for another use, which this call does not make.
-                if set(product.layout.summed).isdisjoint(array.rows):
-                    piece = dataclasses.replace(product, kept=kept.get(graph.leaves[name], {}))
-                    found[node] = functools.partial(_multiply, piece, array, index, implementation)
-        return found
+    def site(product: Product, counters: Counters) -> NodeHook:
+        name = product.view.leaf
+        piece = dataclasses.replace(product, kept=kept.get(graph.leaves[name], {}))
+        index = product.index(counters)
+        return functools.partial(_multiply, piece, packed[name], index, implementation)
 
-    def scan(loop: Loop, counters: dict[Loop, jax.Array], run: Run, operands: list[Any]) -> Any:
-        return run(operands, lambda step: within(loop.nodes, counters | {loop: step}))
-
-    return within(graph.nodes, {})
+    return {
+        product: functools.partial(site, product)
+        for product in find_weights(graph).products.values()
+        if (array := packed.get(product.view.leaf)) is not None
+        # It may have been packed for another use, which this call does not make.
+        and set(product.layout.summed).isdisjoint(array.rows)
+    }
 
 
 def _multiply(

@@ -20,6 +20,7 @@ class Weights:
         other axes. Those readers get the dequantized leaf.
       unfitted: a product of each leaf that has none that fits, as when a reshape mixes its inputs
         with its outputs. It gives only the layout, so the leaf is shared, and has no statistics.
+      tables: the same for each embedding table that is no layer's weight: one of its lookups.
       reasons: why each matrix that is no layer's weight is not.
       biases: those of them that are added to activations, or scale them.
     """
@@ -27,6 +28,7 @@ class Weights:
     products: dict[Node, Product]
     shared: set[str]
     unfitted: dict[str, Product]
+    tables: dict[str, Product]
     reasons: dict[str, str]
     biases: set[str]
 
@@ -40,7 +42,7 @@ class Weights:
         first: dict[str, Product] = {}
         for product in self.products.values():
             first.setdefault(product.view.leaf, product)
-        return first | self.unfitted
+        return self.tables | first | self.unfitted
 
     def uses(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Yields the leaf and the layer of it, for each time that a product runs."""
@@ -54,7 +56,7 @@ def find_weights(graph: Graph, state: frozenset[str] = frozenset()) -> Weights:
     """Returns the layers that `find_layers` does, each with a layout."""
     found = find_layers(graph, state)
     fitted: dict[Node, Product] = {}
-    shared, unfitted = set(), {}
+    shared, unfitted = set(found.lookups), {}
     for name, layer in found.layers.items():
         layout = _layout(layer)
         fitting = {use.node: use.within(layout) for use in layer.uses if use.fits(layout)}
@@ -67,6 +69,7 @@ def find_weights(graph: Graph, state: frozenset[str] = frozenset()) -> Weights:
         products={node: fitted[node] for node in found.products if node in fitted},
         shared=shared,
         unfitted=unfitted,
+        tables={name: x.uses[0].within(_layout(x)) for name, x in found.lookups.items()},
         reasons=found.reasons,
         biases=found.pointwise - found.layers.keys(),
     )

@@ -16,12 +16,14 @@ class LayerCost(NamedTuple):
     """What one layer computes. Axes are given by their numbers in `Costs`.
 
     Attributes:
+      kind: "dense", "conv" or "embedding", which does no work.
       signed_input: whether its input may be negative.
       float_bits: the bits of its weight and of its input, where those are not quantized.
       channels: the axes that multiply to the output channels of its first product.
       uses: for each product, how often it runs and the axes that multiply to its MACs.
     """
 
+    kind: str
     signed_input: bool
     float_bits: tuple[int, int]
     channels: list[int]
@@ -31,11 +33,14 @@ class LayerCost(NamedTuple):
     def of(cls, layer: Layer, number: Callable[[Value, int], int]) -> "LayerCost":
         """`number` gives that of an axis of a value."""
         first = layer.uses[0]
+        products = [] if layer.kind == "embedding" else layer.uses
+        uses = [(use.repeats, [number(v, i) for v, i in use.mac_axes]) for use in products]
         return cls(
+            kind=layer.kind,
             signed_input=layer.signed,
             float_bits=(8 * first.weight.dtype.itemsize, 8 * first.data[0].dtype.itemsize),
             channels=[number(first.weight, axis) for axis in first.channel_axes],
-            uses=[(use.repeats, [number(v, i) for v, i in use.mac_axes]) for use in layer.uses],
+            uses=uses,
         )
 
     def width(self, lengths: Sequence[int]) -> int:

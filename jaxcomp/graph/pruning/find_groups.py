@@ -10,6 +10,7 @@ from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import Analysis, Quantizers, as_compressed
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers import matmul
+from jaxcomp.graph.layers.leftover import leftover_layers
 from jaxcomp.graph.pruning import propagate
 from jaxcomp.graph.pruning.costs import Costs, LayerCost, LeafCost
 from jaxcomp.graph.pruning.groups import Family, Grouping, Groups, with_offsets
@@ -32,7 +33,7 @@ def find_groups(
     Args:
       apply: the model, `apply(params, *inputs, **kwargs)`.
       params: its parameters.
-      *inputs: an example input.
+      *inputs: an example input, or several `Call`s.
       kwargs: keyword arguments for `apply`.
       state: a mask over the model's own params that marks running state, such as BatchNorm's.
         What an earlier verb was told is remembered.
@@ -52,7 +53,7 @@ def find_groups(
     example = Inputs.example("find_groups", inputs, kwargs)
     weights, quantizers = model.split(params)
     analysis = model.analyse(weights, example)
-    excluded = paths.matching(exclude, {**analysis.tables, **analysis.layers})
+    excluded = paths.matching(exclude, {**analysis.found.tables, **analysis.layers})
     example = example.abstract()
     return build_groups(analysis, model.state, example, quantizers, excluded, through_norms)
 
@@ -65,7 +66,9 @@ def build_groups(
     excluded: Iterable[str] = (),
     through_norms: bool = False,
 ) -> Groups:
-    produced = {name: _produced(analysis, name) for name in {**analysis.tables, **analysis.layers}}
+    produced = {
+        name: _produced(analysis, name) for name in {**analysis.found.tables, **analysis.layers}
+    }
     reasons = _reasons(analysis, quantizers, [produced[name] for name in excluded], through_norms)
 
     # A family is components of one kind. Each keeps a group, so no axis is ever left empty.
@@ -110,7 +113,7 @@ def build_groups(
         cut=cut,
         zeroed=zeroed,
         shapes=shapes,
-        costs=numbering.costs(),
+        costs=numbering.costs(state),
         state=state,
         example=example,
     )
@@ -124,7 +127,7 @@ def _distinct(values: np.ndarray) -> np.ndarray:
 
 def _produced(analysis: Analysis, name: str) -> np.ndarray:
     """Returns the components of a table's rows and of a layer's output channels."""
-    axes = [(analysis.graph.leaves[name], axis) for axis in analysis.tables.get(name, ())]
+    axes = [(analysis.graph.leaves[name], axis) for axis in analysis.found.tables.get(name, ())]
     for use in analysis.layers[name].uses if name in analysis.layers else ():
         axes += [(use.weight, axis) for axis in use.channel_axes]
     return np.concatenate([np.zeros(0, int), *(analysis.remaining(*axis) for axis in axes)])
@@ -172,7 +175,9 @@ class _Numbering:
         for name, leaf in analysis.graph.leaves.items():
             for axis in range(len(leaf.shape)):
                 for index in self.families_on(leaf, axis):
-                    loops[index].add(stack.loop if (stack := analysis.stacks.get(name)) else None)
+                    loops[index].add(
+                        stack.loop if (stack := analysis.found.stacks.get(name)) else None
+                    )
         lengths = [loop.length if len(each) == 1 and (loop := each.pop()) else 1 for each in loops]
         self.depths = np.array([*lengths, 1])
         self.starts = np.cumsum([0, *(self._widths * self.depths)[:-1]])
@@ -197,7 +202,7 @@ class _Numbering:
         if (depth := self.depths[family].max()) == 1:
             return numbers
         stride = along(axis, np.where(self.depths[family] > 1, self._widths[family], 0))
-        return numbers + stride * along(self._analysis.stacks[name].axis, np.arange(depth))
+        return numbers + stride * along(self._analysis.found.stacks[name].axis, np.arange(depth))
 
     def channels(self) -> tuple[int, ...]:
         """Returns the channels that one group of each family gives the layers it is part of."""
@@ -213,15 +218,20 @@ class _Numbering:
                         counts = np.gcd(counts, others * self._per_group(weight, axis))
         return tuple(counts[:-1].clip(1).tolist())
 
-    def costs(self) -> Costs:
+    def costs(self, state: frozenset[str]) -> Costs:
         numbers: dict[tuple[tuple[int, ...], int, int], int] = {}
 
         def number(value: Value, axis: int) -> int:
-            now = len(self._analysis.remaining(value, axis))
-            key = tuple(self._per_group(value, axis).tolist()), now, value.shape[axis]
-            return numbers.setdefault(key, len(numbers))
+            now = size = value.shape[axis]
+            per_group = [0] * self._spare + [size]
+            if value in self._analysis.components.labels:  # No value in a while_loop or cond is.
+                now = len(self._analysis.remaining(value, axis))
+                per_group = self._per_group(value, axis).tolist()
+            return numbers.setdefault((tuple(per_group), now, size), len(numbers))
 
-        layers = {name: LayerCost.of(each, number) for name, each in self._analysis.layers.items()}
+        found = self._analysis.found
+        counted = found.lookups | found.layers | leftover_layers(self._analysis.graph, found, state)
+        layers = {name: LayerCost.of(each, number) for name, each in counted.items()}
         leaves = {
             name: LeafCost([number(leaf, i) for i in range(len(leaf.shape))], leaf.dtype.itemsize)
             for name, leaf in self._analysis.graph.leaves.items()

@@ -126,6 +126,7 @@ def check_leaves(groups: Grouping, leaves: Mapping[str, Any], needed: Iterable[s
                 f"The groups include {name}, which is not in params. Find them on the same params, "
                 "mark running state with state=, and put masks inside geta or prune, not around it."
                 ' In Linen, shrink takes all the variables, and an optimizer variables["params"].'
+                " In NNX, wrt= must select all that is pruned, so nnx.LoRAParam needs sparsity=0."
             )
         if leaves[name].shape != groups.shapes[name]:
             raise ValueError(

@@ -24,14 +24,16 @@ def _places(value: Value, kept: Kept, places: tuple[int, ...]) -> tuple[int, ...
 
 def parameters(node: Node, kept: Kept) -> dict[str, Any]:
     """Returns the parameters that change. A result that comes out wider is sliced afterwards."""
+    assert node.eqn is not None
+    params = node.eqn.params  # Their other sizes may be symbolic.
     if node.primitive == "broadcast_in_dim":
-        return {"shape": shape(node.outputs[0], kept)}
+        return {"shape": _places(node.outputs[0], kept, params["shape"])}
     if kept.keys().isdisjoint(node.inputs):
         return {}
-    operand, params = node.inputs[0], node.params
+    operand = node.inputs[0]
     match node.primitive:
         case "reshape":
-            return {"new_sizes": shape(node.outputs[0], kept)}
+            return {"new_sizes": _places(node.outputs[0], kept, params["new_sizes"])}
         case "slice":
             names = "start_indices", "limit_indices"
             return {name: _places(operand, kept, params[name]) for name in names}

@@ -20,7 +20,7 @@ def is_zeroed(name: str, axis: int, layers: Mapping[str, Layer], state: Collecti
     """Whether pruning zeroes a leaf's slices along an axis. State and input slices are just cut."""
     layer = layers.get(name)
     only_read = layer and not layer.looked_up and axis in layer.summed_axes - layer.output_axes
-    return name not in state and not only_read
+    return name not in state and not (layer and only_read and not layer.uses[0].node.is_piece)
 
 
 def follow(graph: Graph, layers: Mapping[str, Layer], state: frozenset[str]) -> Components:
@@ -32,6 +32,9 @@ def follow(graph: Graph, layers: Mapping[str, Layer], state: frozenset[str]) -> 
             ties.fresh(size, 0.0 if is_zeroed(name, axis, layers, state) else np.nan, placed=False)
             for axis, size in enumerate(leaf.shape)
         ]
+    ties.state = [
+        axis.ids for name in state & graph.leaves.keys() for axis in ties[graph.leaves[name]]
+    ]
     for value in graph.inputs:
         ties.freeze_value(value, "its channels are tied to the model's input")
     updates = graph.state_outputs(state)

@@ -101,6 +101,41 @@ def _gather(ties: Ties, node: Node) -> None:
         _filled(ties, result, fill)
 
 
+def _written(ties: Ties, node: Node, update: Value, targets: Sequence[int | None]) -> None:
+    """Axis i of `update` is written along the operand's axis `targets[i]`."""
+    operand, (result,) = node.inputs[0], node.outputs
+    whole = {
+        target: axis
+        for target, axis in zip(targets, ties[update], strict=True)
+        if target is not None and len(axis.ids) == operand.shape[target]
+    }
+    for axis in ties[update]:
+        if not any(axis is each for each in whole.values()):
+            ties.freeze(axis.ids, f"{node.primitive} works across its channels")
+    carry(ties, node, [axis if axis in whole else None for axis in range(len(operand.shape))])
+    for target, new in whole.items():
+        old = ties[operand][target]
+        ties.tie(old.ids, new.ids)
+        # A cache holds only what earlier calls wrote to it.
+        is_cache = np.isin(old.ids, np.concatenate([old.ids[:0], *ties.state]))
+        rest = np.where(is_cache | (old.rest == new.rest), new.rest, np.nan)
+        ties[result][target] = Axis(old.ids, rest)
+
+
+def _update_slice(ties: Ties, node: Node) -> None:
+    _written(ties, node, node.inputs[1], range(len(node.inputs[0].shape)))
+
+
+def _scatter(ties: Ties, node: Node) -> None:
+    (operand, indices, update), numbers = node.inputs, node.params["dimension_numbers"]
+    gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    left = [axis for axis in range(len(operand.shape)) if axis not in gone]
+    pairs = zip(numbers.update_window_dims, left, strict=True)
+    targets = {own: axis for own, axis in pairs if axis not in numbers.scatter_dims_to_operand_dims}
+    ties.freeze_value(indices, "its channels are used as indices")
+    _written(ties, node, update, [targets.get(axis) for axis in range(len(update.shape))])
+
+
 def _tile(ties: Ties, node: Node) -> None:
     ties[node.outputs[0]] = [
         Axis(*(np.tile(part, times) for part in axis))
@@ -165,6 +200,8 @@ def _reshape(ties: Ties, node: Node) -> None:
         rows = [np.moveaxis(ids, i, 0).reshape(size, -1) for i, size in enumerate(ids.shape)]
         followed = [i for i, row in enumerate(rows) if (row == row[:, :1]).all()]
         free = [i for i, axis in enumerate(targets) if axis not in ties.indexed.get(result, ())]
+        if len(sources) > 1 and sources[0] > 0 and source == sources[-1]:
+            free.reverse()  # Its outer part joins space, as from [time, 2c] to [2 time, c].
         kept = [*followed, *free, 0][0]
         ties.tie(rows[kept], rows[kept][:, :1])
         rest = np.moveaxis(rest, kept, 0).reshape(rows[kept].shape)
@@ -189,7 +226,7 @@ def _reshape_blocks(*shapes: tuple[int, ...]) -> list[list[list[int]]]:
 
 
 def indexed_axes(nodes: Sequence[Node]) -> dict[Value, set[int]]:
-    """Returns the axes of each value that later nodes take apart index by index."""
+    """Returns each value's axes that later nodes take apart index by index, or merge into space."""
     found: dict[Value, set[int]] = collections.defaultdict(set)
     for node in reversed(nodes):
         if node.primitive == "unstack":
@@ -197,6 +234,12 @@ def indexed_axes(nodes: Sequence[Node]) -> dict[Value, set[int]]:
         elif node.primitive in ("slice", "split"):
             sizes = zip(node.inputs[0].shape, node.outputs[0].shape, strict=True)
             found[node.inputs[0]] |= {axis for axis, (a, b) in enumerate(sizes) if a > b == 1}
+        elif node.primitive == "reshape":
+            blocks = _reshape_blocks(node.inputs[0].shape, node.outputs[0].shape)
+            merges = [sources for sources, _ in blocks if len(sources) > 1]
+            # Heads may join the batch or their own size. Pixel shuffle widens two axes at once.
+            if len(merges) > 1:
+                found[node.inputs[0]].update(*merges)
         elif node.primitive == "transpose":
             found[node.inputs[0]] |= {node.params["permutation"][i] for i in found[node.outputs[0]]}
         elif node.primitive in pointwise.PRIMITIVES:
@@ -232,6 +275,7 @@ RULES: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dynamic_slice": along(lambda node, i: node.inputs[0].shape[i] != node.outputs[0].shape[i]),
+    "dynamic_update_slice": _update_slice,
     "gather": _gather,
     "pad": _pad,
     "reshape": _reshape,
@@ -241,6 +285,7 @@ RULES: dict[str, Rule] = {
     "scan_result": _scan_result,
     "scan_slice": lambda ties, node: carry(ties, node, range(1, len(node.inputs[0].shape))),
     "scan_stack": _scan_stack,
+    "scatter": _scatter,
     "slice": _slice,
     "split": _split,
     "squeeze": without("dimensions"),

@@ -61,6 +61,7 @@ def shrink(
     model = as_compressed("shrink", apply, params)
     grouping = grouping_of(groups)
     model = dataclasses.replace(model, state=model.state | grouping.state, example=grouping.example)
+    model = model.settled(params)
     weights, quantizers = model.split(params)
     leaves = paths.flatten(weights)
     if paths.packed(weights):

@@ -33,7 +33,8 @@ class Ties:
         self._edges = [np.zeros((2, 0), int)]
         self._frozen: list[tuple[np.ndarray, str]] = []
         self.uniform: dict[Value, float] = {}  # arrays known to hold one value throughout
-        self.indexed: Mapping[Value, set[int]] = {}  # axes that will be taken apart
+        self.indexed: Mapping[Value, set[int]] = {}  # axes that are taken apart, or become space
+        self.state: list[np.ndarray] = []  # the ids of leaves that hold running state
         self.new_state: set[Value] = set()  # outputs that replace leaves, and are cut as those are
         self.summed: list[np.ndarray] = []  # ids that a reduction adds up, as zeros
         self.placed: list[np.ndarray] = []  # ids whose position matters, as in `Components`

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxcomp
-from jaxcomp.checkpoint import export
+from jaxcomp.checkpoint import stablehlo
 from tests.toys import assert_close, mlp, mlp_params, normal, zero_groups
 
 X = normal(0, 2, 128)
@@ -49,7 +49,7 @@ def test_a_model_that_mixes_examples_needs_a_fixed_batch(tmp_path, apply, messag
 
 
 def test_weights_past_a_programs_limit_follow_it_in_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_MOST_EMBEDDED", 1000)
+    monkeypatch.setattr(stablehlo, "_MOST_EMBEDDED", 1000)
     floats = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), mlp_params(128, 512, 8))
     pair, path = jaxcomp.pack(*jaxcomp.fake_quantize(mlp, floats, X)), tmp_path / ("[é]" * 63)
     with pytest.raises(ValueError, match="embed_weights=False"):
@@ -68,6 +68,6 @@ def test_an_embedding_and_integer_inputs(tmp_path):
     params = {"table": normal(0, 5, 4), "head": normal(1, 4, 2), "counts": normal(2, 3, 2)}
     params, tokens = jax.device_put((params, np.int32([[1, 4, 2], [0, 3, 3]])))
     apply, params = jaxcomp.fake_quantize(apply, params, tokens, activations=jaxcomp.LearnedBits())
-    assert jaxcomp.summary(apply, params, tokens).left_float.keys() == {"table", "counts"}
+    assert jaxcomp.summary(apply, params, tokens).left_float.keys() == {"counts"}
     jaxcomp.export(tmp_path / "model", apply, params, tokens)
     assert_close(read(tmp_path / "model").call(tokens), apply(params, tokens))

@@ -162,7 +162,7 @@ def test_a_scanned_model_goes_from_geta_to_a_file(per_channel, tmp_path):
         float(jaxcomp.progress(state).macs)
     )
     assert 0.4 < summary.macs / summary.original_macs <= 0.6
-    assert "inside a scan" in summary.left_float[name]
+    assert name not in summary.left_float
     expected = jax.jit(model.apply)({"params": params}, TOKENS)
     assert_close(jax.jit(small.apply)(cut, TOKENS), expected, 0.03)  # An input may tip over a tie.
 

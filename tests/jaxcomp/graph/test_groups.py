@@ -103,7 +103,7 @@ def test_matrices_that_are_not_layers_are_named():
 
     tokens = jnp.array([1, 2])
     reasons = jaxcomp.summary(*jaxcomp.fake_quantize(apply, params, tokens), tokens).left_float
-    assert "gather" in reasons["table"]
+    assert "table" not in reasons
     assert "cond" in reasons["branch"]
     assert "div" in reasons["normed"]
     assert "not used" in reasons["spare"]

@@ -222,10 +222,10 @@ def test_what_cannot_be_quantized_is_named():
         return jax.lax.cond(True, lambda: x @ params["hidden"], lambda: x)
 
     floats = {"table": X, "w": PARAMS["fc1"]["w"], "hidden": PARAMS["fc2"]["w"], "idle": X}
-    with pytest.warns(UserWarning, match="(?s)hidden.*cond.*idle.*not used.*table.*gather"):
+    with pytest.warns(UserWarning, match="(?s)hidden.*cond.*idle.*not used"):
         apply, params, _ = run(apply, floats, np.arange(4), method="rtn")
-    assert list(paths.packed(params)) == ["w"]
-    assert "table is left" in str(jaxcomp.summary(apply, params, np.arange(4)))
+    assert list(paths.packed(params)) == ["table", "w"]
+    assert "hidden is left" in str(jaxcomp.summary(apply, params, np.arange(4)))
 
 
 @pytest.mark.parametrize(
