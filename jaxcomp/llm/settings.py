@@ -252,10 +252,12 @@ class Job:
     def openings(self) -> int:
         """The most sequences of one token that are calibrated on beside the text.
 
-        Attention rests on the huge activations of the first position. Where experts make those, a
-        small error can route a first token past them, and the text has only one for each sequence.
+        Attention rests on the huge activations of the first position, and the text has only one for
+        each sequence. A small error can route a first token past the experts that make them, and
+        tuning fits the few that it sees at the cost of others.
         """
-        if self.recipe.method != "gptq" or not any(each.experts for each in self.config.blocks):
+        has_experts = any(each.experts for each in self.config.blocks)
+        if not (self.recipe.tune or (self.recipe.method == "gptq" and has_experts)):
             return 0
         return min(self.samples * self.length // 4, _MOST_OPENINGS)
 
