@@ -129,7 +129,7 @@ def _updated_state(
         for place, name in enumerate(paths.flatten(new_state), len(jax.tree.leaves(output))):
             if (leaf := updates.get(place)) is None:
                 raise ValueError(f"The call makes {name}, which the model's state does not have.")
-            if graph.outputs[place] is not graph.leaves[leaf]:
+            if graph.source(graph.outputs[place]) is not graph.leaves[leaf]:
                 state[name] = leaf, place
                 values[name] = take(jnp.asarray(leaves[leaf]), kept.get(graph.leaves[leaf], {}))
     if not state:

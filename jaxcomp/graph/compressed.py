@@ -1,5 +1,6 @@
 """The function that every verb returns: the user's own, plus what has been done to it."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -237,7 +238,9 @@ class Compressed:
 
         A use that the example makes in the same way was trained with a float input, and keeps it.
         """
-        trained = self.analyse(dense, example).found
+        trained = Layers()
+        with contextlib.suppress(Exception):  # In another mode, the model may refuse the example.
+            trained = self.analyse(dense, example).found
         if hidden := rounded & found.hidden - trained.hidden:
             raise UnsupportedCall(
                 f"This call runs {min(hidden)} inside a while_loop or a cond, where its input "

@@ -123,6 +123,13 @@ class Graph:
     def operations(self) -> Iterator[Node]:
         return operations(self.nodes)
 
+    def source(self, value: Value) -> Value:
+        """Follows a value back through the calls that only pass it on."""
+        links = {node.outputs[0]: node.inputs[0] for node in self.operations() if node.eqn is None}
+        while value in links:
+            value = links[value]
+        return value
+
     def leaves_read(self) -> set[str]:
         """Names the leaves that the outputs may depend on."""
         needed = set(self.outputs)

@@ -182,8 +182,8 @@ def export(
 def _exported(model: nnx.Module, stateful: bool, leaves: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Returns the output and, if `stateful`, the leaves that changed."""
     effects, changed = function.run(model, leaves, *args, **kwargs)
-    if effects.arguments or effects.attributes:
-        raise ValueError("The call changes an argument or an attribute, which a file cannot do.")
+    if effects.arguments or jax.tree.leaves(effects.attributes):
+        raise ValueError("The call changes an argument or adds a variable, which a file cannot do.")
     own = variables(model)
     if streams := {name for name in changed if isinstance(own.get(name), nnx.RngState)}:
         # Keys may be drawn and not used, as `nnx.RNN`'s are.

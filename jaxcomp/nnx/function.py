@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,8 @@ from flax import nnx
 
 from jaxcomp.graph import paths
 from jaxcomp.graph.compressed import UnsupportedCall
-from jaxcomp.graph.inputs import is_array
+from jaxcomp.graph.inputs import Inputs, is_array
+from jaxcomp.graph.trace import trace
 from jaxcomp.nnx import arguments
 
 METHOD = "@method"  # The keyword that gives the path of the method, or of the property, to run.
@@ -72,6 +74,19 @@ def run(
     model: nnx.Module, leaves: Mapping[str, Any], /, *args: Any, **kwargs: Any
 ) -> tuple[Effects, dict[str, Any]]:
     """Calls a copy of the model that has these leaves. It also returns those that changed."""
+    effects, changed = _run(model, leaves, *args, **kwargs)
+    # A transform such as `nnx.remat` hands parameters back as new arrays, though it wrote to none.
+    idle = changed.keys() & paths.flatten(nnx.state(model, nnx.Param)).keys()
+    if idle and kwargs.get(METHOD, ["__call__"])[-1] != "__call__":
+        graph = trace(lambda *a, **k: _run(model, *a, **k)[1], leaves, Inputs(args, kwargs))
+        results = dict(zip(paths.flatten(graph.output_shapes), graph.outputs, strict=True))
+        idle = {name for name in idle if graph.source(results[name]) is graph.leaves[name]}
+    return effects, {name: x for name, x in changed.items() if name not in idle}
+
+
+def _run(
+    model: nnx.Module, leaves: Mapping[str, Any], /, *args: Any, **kwargs: Any
+) -> tuple[Effects, dict[str, Any]]:
     *owner, name = kwargs.pop(METHOD, ["__call__"])
     copy = with_leaves(model, leaves)
     before, settings = paths.flatten(nnx.state(copy)), _attributes(copy)
@@ -106,7 +121,15 @@ def run(
 
 
 def is_property(target: Any, name: str) -> bool:
-    return isinstance(inspect.getattr_static(target, name, None), property)
+    member = inspect.getattr_static(target, name, None)
+    return isinstance(member, property | functools.cached_property)
+
+
+def is_method(target: Any, name: str) -> bool:
+    """Whether the class binds this name to the instance, as it does under `@nnx.jit` too."""
+    member = inspect.getattr_static(target, name, None)
+    binds = hasattr(member, "__get__") and not isinstance(member, staticmethod | classmethod)
+    return binds and name not in vars(target)
 
 
 def unboxed(tree: Any, submodule: Callable[[Path], Any]) -> Any:

@@ -67,15 +67,23 @@ class CompressedModule(nnx.Module):
 
     def __init__(self, model: nnx.Module, quantizers: Any, settings: Compressed) -> None:
         kind = LoRAQuantizerParam if nnx.state(model, nnx.LoRAParam) else QuantizerParam
+        vars(self).update(
+            _pytree__nodes=self._pytree__nodes.update({"model": True, "quant": True}),
+            model=model,
+            quant=jax.tree.map(kind, quantizers),
+        )
         fields = {
-            "model": model,
-            "quant": nnx.data(jax.tree.map(kind, quantizers)),
             "_settings": nnx.static(dataclasses.replace(settings, original=_unbound)),
             "_path": (),  # of the submodule that it stands for
             "_is_guarded": False,  # whether it is the `self` of a method that runs as Python
         }
         for name, value in fields.items():
             super().__setattr__(name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """In a method that runs as Python, `isinstance` and `super` must work as they did."""
+        return type(self._target() if vars(self).get("_is_guarded") else self)
 
     model, quant = _stored("model"), _stored("quant")
     train, eval, set_attributes = map(_for_target, ("train", "eval", "set_attributes"))
@@ -90,7 +98,7 @@ class CompressedModule(nnx.Module):
         if function.is_property(target, name):
             return self._run(name, (), {})
         value = getattr(target, name)
-        if not (inspect.ismethod(value) and value.__self__ is target):
+        if not function.is_method(target, name):
             return self._wrapped(value, (*self._path, name))
         return functools.wraps(value)(lambda *args, **kwargs: self._run(name, args, kwargs))
 
@@ -121,11 +129,13 @@ class CompressedModule(nnx.Module):
             return types.MappingProxyType(items)
         if function.is_module(value):
             return self._view(path)
-        if self._is_guarded and arguments.is_variable(value):
+        if self._is_guarded and (
+            read := [*filter(arguments.is_variable, jax.tree.leaves(value, arguments.is_variable))]
+        ):
             apply, params = pair(self._view(()))
             changed = {*_rounded(apply, params), *apply.kept}
             own = variables(vars(self)["model"])
-            if any(own.get(name) is value for name in changed):
+            if any(own.get(name) is each for name in changed for each in read):
                 raise UnsupportedCall(
                     f"A method that cannot be traced reads {'/'.join(map(str, path))}, and would "
                     "get it uncompressed. Read it in a method that can be traced, and call that."
@@ -154,9 +164,13 @@ class CompressedModule(nnx.Module):
         method = inspect.getattr_static(type(self._target()), name)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            own: Any = method.fget if isinstance(method, property) else method
             try:
-                return own(self._view(self._path, is_guarded=True), *args, **kwargs)
+                member = method.__get__(self._view(self._path, is_guarded=True))
+                return (
+                    member
+                    if function.is_property(self._target(), name)
+                    else member(*args, **kwargs)
+                )
             except UnsupportedCall as error:
                 raise cause if isinstance(cause, UnsupportedCall) else error from None
 

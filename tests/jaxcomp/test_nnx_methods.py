@@ -129,6 +129,25 @@ def test_the_modules_own_model_and_quant_come_first():
     assert set(nnx.state(small)) == {"model", "quant"}
 
 
+def test_transforms_and_subclasses_change_nothing(packed):
+    class Transformed(AutoEncoder):
+        def encode(self, x):
+            hidden = nnx.remat(lambda layer, x: nnx.relu(layer(x)))(self.enc[0], x)
+            return nnx.tanh(self.enc[1](hidden))
+
+        @nnx.jit
+        def predict(self, x):
+            return self(x)
+
+        def settle(self, x):
+            return super().settle(x)[0], isinstance(self.dec, nnx.Linear)
+
+    small = jaxcomp.nnx.fake_quantize(Transformed(), X, **COARSE)
+    assert len(jaxcomp.nnx.find_groups(small, X)) == 8 + 4
+    assert_close([small(X), small.predict(X)], [packed(X)] * 2)
+    assert_close(small.settle(X), (packed.settle(X)[0], True))
+
+
 def test_entry_points_keep_what_each_needs(tmp_path):
     calls = jaxcomp.Call(X, method="encode"), jaxcomp.Call(Z, method="decode")
     assert len(jaxcomp.nnx.find_groups(AutoEncoder(), X)) == 8 + 4

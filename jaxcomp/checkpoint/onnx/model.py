@@ -73,16 +73,23 @@ def serialized(
 
     args = Inputs(signature.example, {})
     args = args.probe() if any(isinstance(x, jax.ShapeDtypeStruct) for x in args.arrays()) else args
-    expected = probe.as_vector(probe.precisely(original, params, *args.args))
-    actual = probe.as_vector(runtime.session(result).run(None, _feed(names, args.args)))
+    expected = jax.tree.leaves(probe.precisely(original, params, *args.args))
+    actual = runtime.session(result).run(None, _feed(names, args.args))
     tolerance = _WITH_INPUTS if grids or direct else _WITH_WEIGHTS * bool(packed)
-    if not probe.agree(expected, actual, max(tolerance, probe.tolerance(graph))):
-        share = np.linalg.norm(expected - actual) / np.linalg.norm(expected)
+    if problem := _difference(expected, actual, max(tolerance, probe.tolerance(graph))):
         hint = " Does the calibration cover the example?" * (calibration is not None)
-        raise RuntimeError(
-            f"In ONNX Runtime the output is off by {share:.1%}, so no file was written.{hint}"
-        )
+        raise RuntimeError(f"In ONNX Runtime {problem}, so no file was written.{hint}")
     return result.SerializeToString()
+
+
+def _difference(expected: list[Any], actual: list[np.ndarray], tolerance: float) -> str | None:
+    ours, theirs = probe.as_vector(expected), probe.as_vector(actual)
+    if not probe.agree(ours, theirs, tolerance):
+        return f"the output is off by {np.linalg.norm(ours - theirs) / np.linalg.norm(ours):.1%}"
+    for a, b in zip(expected, actual, strict=True):
+        if b.dtype.kind in "biu" and (wrong := int((a != b).sum())) > 1 + tolerance * b.size:
+            return f"{wrong} of {b.size} integers differ"  # One may always lie on a tie.
+    return None
 
 
 def _tensor(name: str, leaf: Any) -> Tensor:

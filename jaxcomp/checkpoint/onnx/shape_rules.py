@@ -152,17 +152,14 @@ def _dynamic_slice(c: Converter, node: Node, *operands: Tensor) -> Tensor:
     return c.inline(cut, *operands)
 
 
-def _update_slice(c: Converter, node: Node, *operands: Tensor) -> Tensor:
-    def write(x: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
-        inside = jnp.ones(x.shape, bool)
-        for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
-            if size != x.shape[axis]:
-                place = jnp.arange(x.shape[axis]) - _within(start, x.shape[axis] - size)
-                inside &= jax.lax.broadcast_in_dim((place >= 0) & (place < size), x.shape, [axis])
-                update = update if size == 1 else _along(update, _within(place, size - 1), axis)
-        return jnp.where(inside, update, x)
-
-    return c.inline(write, *operands)
+def _updated(x: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
+    inside = jnp.ones(x.shape, bool)
+    for axis, (start, size) in enumerate(zip(starts, update.shape, strict=True)):
+        if size != x.shape[axis]:
+            place = jnp.arange(x.shape[axis]) - _within(start, x.shape[axis] - size)
+            inside &= jax.lax.broadcast_in_dim((place >= 0) & (place < size), x.shape, [axis])
+            update = update if size == 1 else _along(update, _within(place, size - 1), axis)
+    return jnp.where(inside, update, x)
 
 
 def _gather(c: Converter, node: Node, *operands: Tensor) -> Tensor:
@@ -213,11 +210,33 @@ def _gather(c: Converter, node: Node, *operands: Tensor) -> Tensor:
 def _scatter(c: Converter, node: Node, x: Tensor, indices: Tensor, update: Tensor) -> Tensor:
     numbers = node.params["dimension_numbers"]
     indexed, window = [*numbers.scatter_dims_to_operand_dims], [*numbers.update_window_dims]
+
+    def one_slice(x: jax.Array, index: jax.Array, update: jax.Array) -> jax.Array:
+        update, starts = (
+            jnp.expand_dims(update, numbers.inserted_window_dims),
+            [jnp.int32(0)] * x.ndim,
+        )
+        for axis, start in zip(indexed, jnp.unstack(index), strict=True):
+            starts[axis] = start
+        is_sum = node.primitive != "scatter"
+        new = (
+            x + _updated(jnp.zeros_like(x), update, *starts)
+            if is_sum
+            else _updated(x, update, *starts)
+        )
+        if node.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+            for axis in indexed:
+                fits = starts[axis] == _within(starts[axis], x.shape[axis] - update.shape[axis])
+                new = jnp.where(fits, new, x)
+        return new
+
+    if len(indices.shape) == 1:
+        return c.inline(one_slice, x, indices, update)
     rest = [axis for axis in range(len(x.shape)) if axis not in indexed]
     if numbers.operand_batching_dims or [x.shape[i] for i in rest] != [
         update.shape[i] for i in window
     ]:
-        reason = f"The model uses a {node.primitive} of slices. Use dynamic_update_slice for that."
+        reason = f"The model has a {node.primitive} of several slices, or one for each example."
         return dataclasses.replace(x, source=Missing(reason))
     order = [axis for axis in range(len(update.shape)) if axis not in window] + window
     name = c.graph(
@@ -307,7 +326,7 @@ RULES: dict[str, Rule] = {
     ),
     "dim_as_value": lambda c, node: cast(c, _size(c, node.params["dim"]), node.outputs[0].dtype),
     "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _update_slice,
+    "dynamic_update_slice": lambda c, node, *operands: c.inline(_updated, *operands),
     "gather": _gather,
     "iota": _iota,
     "onnx_take": _take,

@@ -188,7 +188,8 @@ class _Finder:
         elif node.primitive == matmul.LOOKUP:
             looked_up = node.params["dimension_numbers"].start_index_map
             found.tables[name] = view.sources_of(set(range(len(view.sources))) - set(looked_up))
-            is_embedding = node.inputs[1] in self._from_input and not name.endswith("bias")
+            is_embedding = node.inputs[1] in self._from_input and len(view.sources) == 2
+            is_embedding &= not name.endswith("bias")
             lookup = Product.of(node, position, view, loops) if is_embedding else None
             if lookup and lookup.is_matrix and lookup.layout.summed and lookup.layout.outputs:
                 found.lookups.setdefault(name, Layer(shared=True)).uses.append(lookup)

@@ -271,6 +271,7 @@ OPERATIONS = {
         *(x[:, ORDER], x[:, ORDER, ORDER], jnp.take(x, ORDER + 2, 2, fill_value=7)),
         *(jnp.take_along_axis(x, x.argmax(2)[..., None], 2), x.at[:, ORDER].add(1.0)),
         jax.vmap(lambda x: jax.lax.dynamic_slice(x, (x[0].argmax(), 1), (2, 3)))(x),
+        x.at[..., :2].set(x[..., 2:]).at[:, 1].add(2.0).at[:, 9].set(0.0),
         jax.lax.dynamic_update_slice(x, x[:, :2] * 2, (0, ORDER[0], 0)),
     ],
     "products": lambda w, x: [
@@ -290,7 +291,7 @@ OPERATIONS = {
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operations(tmp_path, name):
     w, x, path = normal(0, 3, 4, 4), normal(1, 2, 5, 4), tmp_path / "model.onnx"
-    jaxcomp.export(path, OPERATIONS[name], w, x, dynamic_batch=name != "indexing")
+    jaxcomp.export(path, OPERATIONS[name], w, x)
     assert_close(run(path, x), jax.jit(OPERATIONS[name])(w, x))
 
 
@@ -303,6 +304,7 @@ def test_refusals_name_the_cause_and_keep_the_earlier_file(tmp_path):
         ((lambda p, x: jnp.sort(mlp(p, x)), params), {}, "uses sort"),
         ((mlp, params), {"shapes": "n, n"}, "size 64, which is not n"),
         ((mlp, params), {"shapes": "batch"}, "names the axes"),
+        ((lambda p, x: x[:, None].at[:, 0, ORDER].max(0), params), {}, "uses scatter-max"),
         ((mlp, params), {"stateful": True}, "updates no state"),
     ):
         with pytest.raises(ValueError, match=message):
