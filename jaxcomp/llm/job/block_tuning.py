@@ -49,6 +49,7 @@ def tune(
 
     def error(params: Params) -> float:
         checked = batches[:: -(-len(batches) // _CHECKED)]
+        checked = sorted({*checked, batches[-1]})  # The last has the first tokens.
         return sum(float(_error(fit, named, params, *read(number))) for number in checked)
 
     tuned, state = sharding.in_turn(_start(fit, named, tuple(vectors_of(block)), packed, original))

@@ -64,7 +64,9 @@ class Pipeline:
         self._is_scored = checkpoint.predicts and any(len(sequence) > 1 for sequence in data.check)
         # Even without any text, there must be a batch to find the layers with.
         sequences = data.sequences if job.recipe.needs_data else []
-        alone = batching.openings([starts, *sequences], job.openings)
+        # A vocabulary lists its common tokens first, and the text may be of one kind.
+        common = range(min(job.openings // 2, job.config.vocabulary) if job.recipe.tune else 0)
+        alone = batching.openings([starts, common, *sequences], job.openings)
         openings, texts, checked = (
             batching.batches(each, max(map(len, each), default=1), job.shards, job.batch_tokens)
             for each in (alone, sequences, data.check or [[0]])
