@@ -62,9 +62,10 @@ class Builder:
             self.nodes.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))
         return self._known[key]
 
-    def constant(self, array: Any) -> str:
+    def constant(self, array: Any, owner: str = "") -> str:
+        """Adds an initializer. Equal arrays are stored once for each owner."""
         array = np.asarray(array, stored(array.dtype), order="C")
-        digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+        digest = hashlib.sha256(f"{owner}{array.dtype}{array.shape}".encode() + array.tobytes())
         self.initializers[name := f"constant_{digest.hexdigest()[:16]}"] = array
         return name
 

@@ -61,8 +61,9 @@ class Codes:
         name, dtype = graph.constant(codes), codes.dtype
         if meets_integers and dtype == jnp.int4:  # Integer kernels read bytes.
             name, dtype = graph("Cast", name, to=code_of(np.int8)), np.dtype(np.int8)
-        scale, zero = self.scale[first], self.zero[first].astype(dtype)
-        return graph("DequantizeLinear", name, scale, zero, **options)
+        # ONNX Runtime may rewrite a weight with its zero point, and fails if another shares that.
+        zero = graph.constant(self.zero[first].astype(dtype), owner=name)
+        return graph("DequantizeLinear", name, self.scale[first], zero, **options)
 
     def _stored(self) -> np.ndarray:
         reach = max(max(int(x.max()), -1 - int(x.min())) for x in (self.codes, self.zero))

@@ -26,9 +26,8 @@ from jaxcomp.numerics.quantized_array import QuantizedArray
 _RULES = math_rules.RULES | shape_rules.RULES | layer_rules.RULES
 _OPSET, _IR_VERSION = 21, 10  # The first with int4, and with scales for blocks.
 _MOST_BYTES = (1 << 31) - (1 << 24)
-# Shares of the output's size. A runtime may round the inputs of int4 weights to 8 bits. Where the
-# model rounds inputs, a difference in the last bit moves one by a whole step.
-_WITH_WEIGHTS, _WITH_INPUTS = 0.03, 0.15
+# A share of the output's size. A difference in the last bit can move an input by a whole step.
+_WITH_INPUTS = 0.15
 
 
 def serialized(
@@ -75,7 +74,7 @@ def serialized(
     args = args.probe() if any(isinstance(x, jax.ShapeDtypeStruct) for x in args.arrays()) else args
     expected = jax.tree.leaves(probe.precisely(original, params, *args.args))
     actual = runtime.session(result).run(None, _feed(names, args.args))
-    tolerance = _WITH_INPUTS if grids or direct else _WITH_WEIGHTS * bool(packed)
+    tolerance = _WITH_INPUTS if grids or direct else 0
     if problem := _difference(expected, actual, max(tolerance, probe.tolerance(graph))):
         hint = " Does the calibration cover the example?" * (calibration is not None)
         raise RuntimeError(f"In ONNX Runtime {problem}, so no file was written.{hint}")

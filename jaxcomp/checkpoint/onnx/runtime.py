@@ -14,8 +14,8 @@ Feed = Mapping[str, np.ndarray]
 def session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    # Without VNNI, the default kernels add pairs of products in 16 bits, which can saturate.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    # Without fused integer kernels, whose results depend on the CPU.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"]
     )

@@ -185,6 +185,18 @@ def test_models_that_were_quantized_after_training(tmp_path, options):
     assert distance(run(path, X), pair[0](pair[1], X)) < 0.02
 
 
+def test_layers_of_one_shape_that_fill_eight_bits(tmp_path):
+    def apply(params, x):
+        for name in "ab":
+            x = jax.nn.relu(x @ params[name])
+        return x
+
+    eight, params = jaxcomp.LearnedBits(8), {"a": normal(0, 64, 64), "b": normal(1, 64, 64)}
+    pair = jaxcomp.fake_quantize(apply, params, X, weights=eight, activations=eight)
+    jaxcomp.export(path := tmp_path / "model.onnx", *pair, X)
+    assert distance(run(path, X), pair[0](pair[1], X)) < 0.01
+
+
 def test_the_runtime_fuses_every_convolution_given_calibration(tmp_path):
     class Residual(nn.Module):
         @nn.compact
