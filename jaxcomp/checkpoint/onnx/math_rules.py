@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -49,9 +50,14 @@ def elementwise(c: Converter, kind: str, like: Any, *operands: Tensor, **attribu
     axes = max(operands, key=lambda x: (not x.is_constant, len(x.own_axes))).axes
     if not (used := {axis for x in operands for axis in x.own_axes}) <= set(axes):
         axes = tuple(sorted(used))
-    names = [
-        x.name(c.graph, axes if x.own_axes or not x.is_constant else (), False) for x in operands
-    ]
+
+    def name(x: Tensor) -> str:
+        """A constant has no leading axes of size one, since tools expect a bias to be a vector."""
+        is_short = x.is_constant and not all(each.is_constant for each in operands)
+        own = itertools.dropwhile(lambda axis: is_short and axis not in x.own_axes, axes)
+        return x.name(c.graph, [*own], whole=False)
+
+    names = [*map(name, operands)]
     return Tensor.of(c.graph(kind, *names, **attributes), like.shape, like.dtype, axes)
 
 
