@@ -8,5 +8,6 @@ from .api import generate as generate
 from .api import load as load
 from .api import plan as plan
 from .api import quantize as quantize
+from .api import sample as sample
 from .api import save as save
 from .api import tokenize as tokenize

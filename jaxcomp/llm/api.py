@@ -17,7 +17,7 @@ from jaxcomp.graph.pruning.groups import Groups
 from jaxcomp.graph.trace import Apply
 from jaxcomp.llm import answering, dropping, evaluation, malloc, pairs, progress, shaping
 from jaxcomp.llm.compression import Compression
-from jaxcomp.llm.data import batching
+from jaxcomp.llm.data import batching, own_text
 from jaxcomp.llm.data.tokenizer import Tokenizer
 from jaxcomp.llm.io import files, reader, saving
 from jaxcomp.llm.io.gguf.checkpoint import open_any
@@ -27,6 +27,7 @@ from jaxcomp.llm.memory import limits, planner, training
 from jaxcomp.llm.memory.plan import Plan
 from jaxcomp.llm.models import resizing
 from jaxcomp.llm.models.decoder import Params
+from jaxcomp.llm.models.generation import Sampler
 from jaxcomp.llm.options import (
     CommonOptions,
     CompressOptions,
@@ -298,6 +299,32 @@ def save(
     if dtype is not None:
         params = pairs.in_dtype(checkpoint, params, dtype)
     return saving.save(checkpoint, params, out, format)
+
+
+def sample(
+    model: Model, rows: int, length: int, *, seed: int = 0, revision: str | None = None
+) -> np.ndarray:
+    """Has a model write text to retrain it on, as `compress` does when it is given none.
+
+    >>> tokens = jaxcomp.llm.sample("HuggingFaceTB/SmolLM2-135M-Instruct", 4, 16)
+
+    Args:
+      model: a folder, a GGUF file, or a name on the Hugging Face Hub.
+      rows: how many rows to write.
+      length: the tokens in each. A row of over 128 holds several texts, end to end.
+      seed: decides the text.
+      revision: the branch, tag or commit of a model on the Hub.
+
+    Returns:
+      [rows, length] int32 token ids.
+    """
+    rows, length = whole_number("rows", rows, 1), whole_number("length", length, 2)
+    checkpoint = open_any(model, revision)
+    if (first := Tokenizer(checkpoint).first) is None:
+        raise ValueError(f"{checkpoint.source.name} names no token that starts a text.")
+    sampler = Sampler(checkpoint.config, checkpoint.lazy_params())
+    texts = own_text.write(sampler, first, rows, length, own_text.WIDEST, seed, range)
+    return np.concatenate(texts, dtype=np.int32).reshape(rows, length)
 
 
 def tokenize(model: Model, text: str, *, revision: str | None = None) -> np.ndarray:

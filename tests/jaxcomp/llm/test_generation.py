@@ -67,3 +67,16 @@ def test_a_model_writes_the_same_text_in_any_memory(tmp_path, monkeypatch):
     finally:
         generation._advance.clear_cache()
     assert [*map(len, ample)] == [70, 69] * 15 and len({*map(tuple, ample)}) == 30
+
+
+def test_sample_writes_rows_that_the_model_finds_likely(tmp_path):
+    model = tiny_llm.write(tmp_path / "model")
+    tokens = jaxcomp.llm.sample(model, 5, 16)
+    assert tokens.shape == (5, 16) and tokens.dtype == np.int32 and len({*tokens[:, 0]}) == 1
+    assert (tokens != jaxcomp.llm.sample(model, 5, 16, seed=1)).any()
+    apply, params = jaxcomp.llm.load(model)
+    odds = jax.nn.log_softmax(jax.jit(apply)(params, tokens[:, :-1]))
+    drawn = jnp.take_along_axis(odds, tokens[:, 1:, None], -1)
+    np.testing.assert_allclose(drawn.mean(), (jnp.exp(odds) * odds).sum(-1).mean(), atol=0.4)
+    with pytest.raises(ValueError, match="length must be"):
+        jaxcomp.llm.sample(model, 5, 1)
