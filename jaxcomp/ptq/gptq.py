@@ -16,7 +16,7 @@ from jaxcomp.numerics.formats import Format
 from jaxcomp.numerics.scales import Scales
 from jaxcomp.ptq import compiling, linalg, sharding, statistics
 from jaxcomp.ptq.correction import Shift
-from jaxcomp.ptq.recipe import DAMPING, Recipe
+from jaxcomp.ptq.recipe import Recipe
 from jaxcomp.ptq.statistics import Moments
 from pallas_kernels.gptq_block import gptq_block
 from pallas_kernels.packed_matmul.reference import to_values, to_words
@@ -26,7 +26,6 @@ _BLOCK = 64
 _SPAN, _MOST_SPANS = 1024, 4
 # Plain rounding's error is estimated from evenly spaced rows, at least this many.
 _SAMPLED_ROWS = 128
-_HUGE = 1000  # times the median of a Hessian's diagonal
 _dot = functools.partial(jnp.dot, precision="highest")
 
 
@@ -83,9 +82,6 @@ def factor(
     if smoothing is not None:
         hessian, diagonal = hessian / smoothing / smoothing[:, None], diagonal / smoothing**2
     added = damping * diagonal.mean()
-    if recipe.tune:  # Its heavier damping would drown a layer whose mean is that of a first token.
-        usual = jnp.minimum(diagonal, _HUGE * jnp.median(diagonal)).mean()
-        added = jnp.clip(damping * usual, jnp.minimum(added, DAMPING * diagonal.mean()))
     diagonal += added
     damped = jnp.where(jnp.eye(len(hessian), dtype=bool), diagonal, hessian)
     if recipe.method == "rtn":
