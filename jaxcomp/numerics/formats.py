@@ -18,6 +18,9 @@ _COARSE = 1, 0.92, 0.84, 0.76, 0.68
 _FINE = 0.04, 0.02
 # Grids of 2 and 3 bits do best with more clipping, so all its steps are this much longer.
 _STRIDES = {2: 2, 3: 1.5}
+# The top code of 2 bits is 1, and stands for two thirds of the range. A positive weight that
+# matters more than all others in its group, as those that make huge activations do, needs more.
+_WIDER = {2: (1.5,)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,8 +134,7 @@ class Format:
             error = groups - (grid.encode(groups, scale, zero) - zero) * scale
             return (error * error * importance.reshape(groups[0].shape)).sum(axes, keepdims=True)
 
-        stride = _STRIDES.get(grid.bits, 1)
-        best = 1.0 if importance is None else _search(loss, low.shape, stride)
+        best = 1.0 if importance is None else _search(loss, low.shape, grid.bits)
         scale, zero = (each[..., 0] for each in clipped(best))
         return Scales(scale.astype(dtype), None if self.symmetric else zero.astype(jnp.int8))
 
@@ -163,11 +165,11 @@ class SquareBlocks(Format):
         return Scales(jnp.repeat(scale, size, 0)[:outputs])
 
 
-def _search(
-    loss: Callable[[jax.Array], jax.Array], shape: tuple[int, ...], stride: float
-) -> jax.Array:
+def _search(loss: Callable[[jax.Array], jax.Array], shape: tuple[int, ...], bits: int) -> jax.Array:
     """Returns the share of each range that has the least loss, from coarse steps and fine ones."""
+    stride = _STRIDES.get(bits, 1)
     coarse = [(share + (share - 1) * (stride - 1), False) for share in _COARSE]
+    coarse += [(share, False) for share in _WIDER.get(bits, ())]
     fine = [(sign * stride * step, True) for step in _FINE for sign in (1, -1)]
 
     def attempt(state: tuple[jax.Array, jax.Array], trial: jax.Array) -> tuple[Any, None]:
