@@ -19,6 +19,13 @@ def mesh_of(*operands: jax.Array) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), current)
 
 
+def is_on_one_cpu(*operands: jax.Array) -> bool:
+    """Whether the program is for a CPU, and no mesh may be splitting the operands."""
+    mesh = mesh_of(*operands)
+    device = mesh.abstract_device or jax.devices()[0]
+    return device.platform == "cpu" and all(mesh.shape[axis] == 1 for axis in _free_axes(mesh))
+
+
 def spec_of(x: jax.Array) -> PartitionSpec:
     """Returns the explicit mesh axes of `x`, with an entry for each of its dimensions."""
     return jax.typeof(x).sharding.spec

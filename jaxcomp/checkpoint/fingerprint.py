@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxcomp.checkpoint import tree_json
 from jaxcomp.graph import probe
-from jaxcomp.graph.compressed import Analysis, Compressed
+from jaxcomp.graph.analysis import Analysis
+from jaxcomp.graph.compressed import Compressed
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.paths import PyTree
 

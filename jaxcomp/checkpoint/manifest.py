@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxcomp.checkpoint import fingerprint, tree_json
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import Compressed, Masks
+from jaxcomp.graph.analysis import Masks
+from jaxcomp.graph.compressed import Compressed
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.trace import Apply
 

@@ -9,8 +9,9 @@ import jax
 from jax.sharding import NamedSharding, Sharding
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import Compressed, has_quantizers
+from jaxcomp.graph.compressed import Compressed
 from jaxcomp.graph.paths import PyTree
+from jaxcomp.graph.quant_tree import has_quantizers
 from jaxcomp.numerics.quantized_array import QuantizedArray
 
 

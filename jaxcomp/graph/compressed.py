@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import paths
+from jaxcomp.graph.analysis import Analysis, Masks, UnsupportedCall, analysed, check_steps
 from jaxcomp.graph.evaluate import NodeHook, Run, evaluate
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers import packed, sites
@@ -19,86 +20,21 @@ from jaxcomp.graph.layers.find import Layer, Layers, find_layers
 from jaxcomp.graph.layers.joined import trace_layers
 from jaxcomp.graph.layers.matmul import Product
 from jaxcomp.graph.paths import PyTree
-from jaxcomp.graph.pruning import propagate
 from jaxcomp.graph.pruning.narrow import Kept
-from jaxcomp.graph.pruning.union_find import Components
-from jaxcomp.graph.trace import Apply, Graph, Value
+from jaxcomp.graph.quant_tree import (
+    Quantizers,
+    has_quantizers,
+    in_role,
+    read_quantizers,
+    with_formats,
+)
+from jaxcomp.graph.trace import Apply, Graph
 from jaxcomp.graph.wrapped import wrapped_by
 from jaxcomp.numerics import learned, learned_format
 from jaxcomp.numerics.learned_bits import Scalars
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels.backend import Implementation
 from pallas_kernels.sharding import replicated
-
-# By layer, then "w" for its weight or "x" for its input, then the scalar's name.
-Quantizers = dict[str, dict[str, dict[str, jax.Array]]]
-Masks = Mapping[str, Mapping[int, np.ndarray]]  # by leaf and axis, over its original indices
-
-
-class UnsupportedCall(ValueError):
-    """The compressed model cannot make a call that the original could."""
-
-
-def has_quantizers(params: PyTree) -> bool:
-    """Whether `params` has the form that `fake_quantize` returns."""
-    return isinstance(params, Mapping) and set(params) == {"model", "quant"}
-
-
-def read_quantizers(tree: PyTree) -> Quantizers:
-    """Returns `params["quant"]` as plain dicts, whatever Flax has put it in."""
-    quantizers: Quantizers = {}
-    for name, leaf in paths.flatten(tree).items():
-        layer, role, scalar = name.rsplit("/", 2)
-        quantizers.setdefault(layer, {}).setdefault(role, {})[scalar] = leaf
-    return quantizers
-
-
-def in_role(quantizers: Quantizers, role: str) -> dict[str, dict[str, jax.Array]]:
-    return {layer: roles[role] for layer, roles in quantizers.items() if role in roles}
-
-
-def with_formats(quantizers: Quantizers) -> dict[str, dict[str, jax.Array]]:
-    """The scalars of the weights that are trained in a serving format."""
-    return {n: own for n, own in in_role(quantizers, "w").items() if learned_format.has_format(own)}
-
-
-class Analysis(NamedTuple):
-    """What tracing shows of the model at its original width.
-
-    Attributes:
-      graph: the traced call.
-      found: its layers.
-      components: the sets of indices that can only be deleted together.
-      deleted: for each component, whether `shrink` has removed it.
-    """
-
-    graph: Graph
-    found: Layers
-    components: Components
-    deleted: np.ndarray
-
-    @property
-    def layers(self) -> dict[str, Layer]:
-        return self.found.layers
-
-    @property
-    def not_layers(self) -> dict[str, str]:
-        """Why each other matrix is not a layer or an embedding. Biases are left out."""
-        return {n: why for n, why in self.found.reasons.items() if n not in self.found.vectors}
-
-    def kept(self) -> Kept:
-        """Returns the indices that are left on each narrowed axis of each value."""
-        kept: dict[Value, dict[int, np.ndarray]] = {}
-        for value, axes in self.components.labels.items():
-            for axis, labels in enumerate(axes):
-                if self.deleted[labels].any():
-                    kept.setdefault(value, {})[axis] = np.flatnonzero(~self.deleted[labels])
-        return kept
-
-    def remaining(self, value: Value, axis: int) -> np.ndarray:
-        """Returns the component of each index that an axis still has."""
-        labels = self.components.labels[value][axis]
-        return labels[~self.deleted[labels]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -133,7 +69,7 @@ class Compressed:
     cut_state: dict[str, dict[int, np.ndarray]] = dataclasses.field(default_factory=dict)
 
     def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        for_inputs = in_role(self.split(params)[1], "x")
+        for_inputs = learned.for_inputs(in_role(self.split(params)[1], "x"), self.unsigned)
         weights, quantizers = self._gathered(params)
         direct: dict[str, QuantizedArray | packed.InTraining] = {
             name: x for name, x in paths.packed(weights).items() if x.rows or x.input_rounding
@@ -187,12 +123,9 @@ class Compressed:
     def dense(self, params: PyTree) -> PyTree:
         """Returns the model's own tree, with each weight as the float array that its layer sees."""
         weights, quantizers = self._gathered(params)
-        dense = {}
-        for name, leaf in paths.flatten(weights).items():
-            if isinstance(leaf, QuantizedArray):
-                dense[name] = leaf.dequantize()
-            elif scalars := quantizers.get(name, {}).get("w"):
-                dense[name] = learned.quantize_weight(leaf, scalars, self.implementation)
+        dense = {name: leaf.dequantize() for name, leaf in paths.packed(weights).items()}
+        floats = {name: x for name, x in paths.flatten(weights).items() if name not in dense}
+        dense |= learned.quantize_weights(floats, in_role(quantizers, "w"), self.implementation)
         return paths.replace(weights, dense)
 
     def run(
@@ -265,11 +198,10 @@ class Compressed:
             ]
 
         def hook(run: Run, operands: list[Any]) -> list[Any]:
-            operands, signed = [*operands], use.view.leaf not in self.unsigned
+            operands = [*operands]
             operands[1 - use.position] = self.round_input(
                 operands[1 - use.position],
                 {key: own(x) if x.ndim else x for key, x in scalars.items()},
-                signed,
                 self.implementation,
             )
             return run(operands)
@@ -301,55 +233,11 @@ class Compressed:
         masks = self.masks(leaves)
         full = {name: self.full_size(name, leaf) for name, leaf in leaves.items()}
         graph = trace_layers(self.original, paths.replace(weights, full), inputs)
-        found = find_layers(graph, self.state)
-        components = propagate.follow(graph, found.layers, self.state)
-        deleted = np.zeros(len(components.reasons), bool)
-        for name, axes in masks.items():
-            for axis, mask in axes.items():
-                labels = components.labels[graph.leaves[name]][axis][~mask]
-                if reason := max(components.reasons[labels]):
-                    raise UnsupportedCall(
-                        f"{name} was shrunk, but this call needs it whole: {reason}. Give "
-                        "find_groups this call too, as a jaxcomp.Call."
-                    )
-                deleted[labels] = True
-        cut: dict[str, dict[int, np.ndarray]] = {}
-        for name, leaf in graph.leaves.items():
-            for axis, labels in enumerate(components.labels[leaf]):
-                if not (deleted[labels] & masks.get(name, {}).get(axis, True)).any():
-                    continue
-                if propagate.is_zeroed(name, axis, found.layers, self.state):
-                    raise UnsupportedCall(
-                        f"In this call {name} writes to channels that were removed. The calls that "
-                        "find_groups traced must use every layer."
-                    )
-                if axis in masks.get(name, {}):
-                    raise UnsupportedCall(
-                        f"{name} still has channels that this call has lost. Give find_groups this "
-                        "call too or, if that is a cache, make it again."
-                    )
-                if name in self.state:
-                    cut.setdefault(name, dict(masks.get(name, {})))[axis] = ~deleted[labels]
+        analysis, cut = analysed(graph, self.state, masks)
         if self.by_step:
-            self._check_steps(graph, components)
+            check_steps(analysis, self.by_step, caches=self.state - self.kept.keys())
         self.cut_state.update(cut)
-        return Analysis(graph, found, components, deleted)
-
-    def _check_steps(self, graph: Graph, components: Components) -> None:
-        """Checks that nothing in this call would have to be cut in another way for each step."""
-        fixed = components.placed.copy()
-        for name, leaf in graph.leaves.items():
-            is_cache = name in self.state and name not in self.kept  # Each step fills its own.
-            for axis, labels in enumerate(() if is_cache else components.labels[leaf]):
-                fixed[labels] |= axis not in self.by_step.get(name, {})
-        for name in self.by_step.keys() & graph.leaves.keys():
-            for axis, mask in self.by_step[name].items():
-                if fixed[components.labels[graph.leaves[name]][axis][mask]].any():
-                    raise UnsupportedCall(
-                        f"Each step of a scan kept other channels of {name}, and this call meets "
-                        "them with a constant, an output or a weight that was not cut to match. "
-                        "Give find_groups this call."
-                    )
+        return analysis
 
     def full_size(self, name: str, leaf: Any) -> Any:
         """Returns a leaf, or its abstract value before it was shrunk or packed."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts
-from jaxcomp.graph.compressed import Quantizers
+from jaxcomp.graph.quant_tree import Quantizers
 from jaxcomp.numerics import bits_leaf
 
 # Shares of a family's largest group. A moving average takes pruned groups under both, in time.

@@ -56,7 +56,7 @@ def quantize(model: Model, out: str | os.PathLike[str], **options: Any) -> Repor
     >>> report = jaxcomp.llm.quantize(
     ...     "HuggingFaceTB/SmolLM2-135M-Instruct", "small", calibration=texts, group_size=64
     ... )
-    >>> print(report.quality.kl)
+    >>> kl = report.quality.kl
 
     `calibration` is a file, or any iterable of strings, chats, records or token arrays, such as a
     `datasets.Dataset`. Only as much of it is read as is needed.
@@ -83,7 +83,7 @@ def compress(model: Model, out: str | os.PathLike[str], **options: Any) -> Repor
     `out` on a disk that they share.
 
     >>> report = jaxcomp.llm.compress(
-    ...     "HuggingFaceTB/SmolLM2-135M-Instruct", "small", data=texts, keep=0.75, steps=300
+    ...     "HuggingFaceTB/SmolLM2-135M-Instruct", "small", data=texts, keep=0.75, steps=20
     ... )
 
     Args:
@@ -121,7 +121,7 @@ def plan(model: Model, **options: Any) -> Plan:
     that only `compress` has, the plan is of that.
 
     >>> plan = jaxcomp.llm.plan("Qwen/Qwen3-32B", platform="gpu", devices=8)
-    >>> print(plan)
+    >>> text = str(plan)
 
     Args:
       model: a name on the Hugging Face Hub, a folder, or the config.json in it.
@@ -151,7 +151,7 @@ def evaluate(models: Model | Iterable[Model], text: Text, **options: Any) -> Eva
     comes from the Hub, the reference included.
 
     >>> result = jaxcomp.llm.evaluate(["gptq", "rtn"], "article.txt", reference="float")
-    >>> print(min(result.scores, key=lambda score: score.kl).model)
+    >>> best = min(result.scores, key=lambda score: score.kl).model
 
     Args:
       models: a folder, a GGUF file, a name on the Hugging Face Hub or a `Report`, or a list.
@@ -168,7 +168,7 @@ def evaluate(models: Model | Iterable[Model], text: Text, **options: Any) -> Eva
 def generate(model: Model, prompt: str | Sequence[Mapping[str, Any]], **options: Any) -> str:
     """Returns a model's answer to a prompt or, without a chat template, its continuation.
 
-    >>> print(jaxcomp.llm.generate("small", "What is the capital of France?", max_tokens=24))
+    >>> answer = jaxcomp.llm.generate("small", "What is the capital of France?", max_tokens=24)
 
     Args:
       model: a folder, a GGUF file, a name on the Hugging Face Hub, or a `Report`.
@@ -234,7 +234,7 @@ def drop(
     Blocks go one at a time, by the KL divergence of the model without them. Each block loses the
     experts that add least to the tokens which they get.
 
-    >>> apply, params = jaxcomp.llm.drop(apply, params, tokens, blocks=2)
+    >>> apply, params = jaxcomp.llm.drop(apply, params, tokens, blocks=1)
 
     Args:
       apply: the function that `load` returned, or what `shrink` made of it.
@@ -283,7 +283,7 @@ def save(
 
     >>> apply, params = jaxcomp.llm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> params = optax.apply_updates(params, updates)
-    >>> jaxcomp.llm.save("tuned", apply, params)
+    >>> folder = jaxcomp.llm.save("tuned", apply, params)
 
     Args:
       out: the folder to create. An unchanged result of jaxcomp's there is replaced.

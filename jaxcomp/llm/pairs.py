@@ -11,7 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import Compressed, in_role, with_formats
+from jaxcomp.graph.compressed import Compressed
+from jaxcomp.graph.quant_tree import in_role, with_formats
 from jaxcomp.graph.trace import Apply
 from jaxcomp.llm import shaping
 from jaxcomp.llm.io import reader

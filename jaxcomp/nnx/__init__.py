@@ -101,6 +101,9 @@ def find_groups(
     """Finds the channels that can be pruned together, as `jaxcomp.find_groups` does.
 
     The groups suit `nnx.Optimizer(module, tx, wrt=nnx.Param)`.
+
+    Examples:
+      >>> groups = jaxcomp.nnx.find_groups(model, x)
     """
     groups = finding.find_groups(
         *pair(module), *_calls(inputs), kwargs=kwargs, exclude=exclude, through_norms=through_norms
@@ -109,12 +112,20 @@ def find_groups(
 
 
 def shrink(module: nnx.Module, groups: Groups, **options: Any) -> nnx.Module:
-    """Removes the pruned groups from a module, as `jaxcomp.shrink` does."""
+    """Removes the pruned groups from a module, as `jaxcomp.shrink` does.
+
+    Examples:
+      >>> model = jaxcomp.nnx.shrink(model, groups)
+    """
     return _wrap(module, *shrinking.shrink(*pair(module), groups, **options))
 
 
 def pack(module: nnx.Module) -> CompressedModule:
-    """Stores a trained module's quantized weights as packed codes, as `jaxcomp.pack` does."""
+    """Stores a trained module's quantized weights as packed codes, as `jaxcomp.pack` does.
+
+    Examples:
+      >>> model = jaxcomp.nnx.pack(model)
+    """
     return _wrap(module, *training.pack(*pair(module)))
 
 
@@ -124,6 +135,9 @@ def quantize(
     """Quantizes a trained module on a few batches of inputs, as `jaxcomp.quantize` does.
 
     It calibrates in evaluation mode, and the result is in that mode.
+
+    Examples:
+      >>> model = jaxcomp.nnx.quantize(model, [(x,)], scheme="w4a16")
     """
     inner(module)
     module = modes.evaluating(module)
@@ -131,12 +145,20 @@ def quantize(
 
 
 def summary(module: nnx.Module, *inputs: Any, kwargs: Kwargs = None) -> Summary:
-    """Counts a module's widths, bits, MACs, BOPs and bytes, as `jaxcomp.summary` does."""
+    """Counts a module's widths, bits, MACs, BOPs and bytes, as `jaxcomp.summary` does.
+
+    Examples:
+      >>> costs = jaxcomp.nnx.summary(model, x[:1])
+    """
     return summaries.summary(*pair(module), *_calls(inputs), kwargs=kwargs)
 
 
 def save(directory: str | os.PathLike[str], module: nnx.Module) -> None:
-    """Writes a module's variables, its mode and how it was compressed, as `jaxcomp.save` does."""
+    """Writes a module's variables, its mode and how it was compressed, as `jaxcomp.save` does.
+
+    Examples:
+      >>> jaxcomp.nnx.save("out/model", model)
+    """
     flags = modes.of(inner(module))
     store.write(directory, *pair(modes.evaluating(module)), flags)
 
@@ -153,6 +175,9 @@ def load(
     `module` is the original at its full width, and may come from `nnx.eval_shape`. The result is in
     the mode that it was saved in, or in evaluation mode if `module` is. `shardings` is one
     sharding, or a tree like the original's state, such as `nnx.get_named_sharding` gives.
+
+    Examples:
+      >>> model = jaxcomp.nnx.load("out/model", original)
     """
     if inner(module) is not module:
         raise TypeError("load takes the uncompressed module.")

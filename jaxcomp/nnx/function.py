@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import UnsupportedCall
+from jaxcomp.graph.analysis import UnsupportedCall
 from jaxcomp.graph.inputs import Inputs, is_array
 from jaxcomp.graph.trace import trace
 from jaxcomp.nnx import arguments

@@ -12,7 +12,8 @@ from flax import nnx
 
 from jaxcomp.distill import without_quantizers
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import Compressed, UnsupportedCall
+from jaxcomp.graph.analysis import UnsupportedCall
+from jaxcomp.graph.compressed import Compressed
 from jaxcomp.nnx import arguments, function
 from jaxcomp.nnx.function import METHOD, Path
 

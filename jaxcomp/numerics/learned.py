@@ -1,12 +1,15 @@
 """What all kinds of learned quantizer do. Their scalars tell which kind they are."""
 
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxcomp.numerics import bits_leaf, learned_bits, learned_format, learned_step
+from jaxcomp.numerics import bits_leaf, learned_bits, learned_format, learned_step, stacking
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS, Scalars
+from jaxcomp.numerics.learned_reach import Spread
 from jaxcomp.numerics.quantized_array import QuantizedArray, from_codes
 from pallas_kernels.backend import Implementation
 from pallas_kernels.sharding import replicated
@@ -16,11 +19,12 @@ def learns_bits(scalars: Scalars) -> bool:
     return "bits" in scalars
 
 
-def following(weight: jax.Array, scalars: Scalars) -> dict[str, jax.Array]:
-    """Returns a weight's scalars, with the grid widened if the weight has outgrown it."""
-    if learned_format.has_format(scalars):
-        return learned_format.following(weight, scalars)
-    return (learned_bits if learns_bits(scalars) else learned_step).following(weight, scalars)
+def following(weights: Sequence[jax.Array], stacked: Scalars) -> dict[str, jax.Array]:
+    """Returns a stack of weights' scalars, with each grid widened if its weight has outgrown it."""
+    if learns_bits(stacked):
+        return jax.vmap(learned_bits.following)(Spread.of_each(weights, stacked["range"]), stacked)
+    spread = Spread.of_each(weights, stacked[learned_step.Codes.of(stacked).key])
+    return learned_step.following(spread, stacked)
 
 
 def with_bits(scalars: Scalars, bits: Any = None) -> dict[str, jax.Array]:
@@ -43,22 +47,43 @@ def from_plain(scalars: Scalars) -> dict[str, jax.Array]:
     return {**scalars, key: jnp.abs(scalars[key])}
 
 
-def quantize_weight(
-    weight: jax.Array, scalars: Scalars, implementation: Implementation | None
-) -> jax.Array:
-    if learns_bits(scalars):
-        return learned_bits.quantize(weight, scalars, True, implementation)
-    if learned_format.has_format(scalars):
-        return learned_format.quantize(weight, scalars, implementation)
-    return learned_step.quantize(weight, scalars, False, implementation)
+def quantize_weights(
+    weights: Mapping[str, jax.Array],
+    scalars: Mapping[str, Scalars],
+    implementation: Implementation | None,
+) -> dict[str, jax.Array]:
+    """Rounds each weight that has scalars. Both are by name."""
+    rounded: dict[str, jax.Array] = {}
+    names = sorted(weights.keys() & scalars.keys())
+    for some in stacking.alike({n: scalars[n] for n in names if learns_bits(scalars[n])}):
+        arrays, own = ([tree[name] for name in some] for tree in (weights, scalars))
+        rounded |= dict(
+            zip(some, learned_bits.quantize_weights(arrays, own, implementation), strict=True)
+        )
+    for name in names:
+        if learned_format.has_format(scalars[name]):
+            rounded[name] = learned_format.quantize(weights[name], scalars[name], implementation)
+        elif name not in rounded:
+            rounded[name] = learned_step.quantize(
+                weights[name], scalars[name], False, implementation
+            )
+    return rounded
 
 
-def quantize_input(
-    x: jax.Array, scalars: Scalars, signed: bool, implementation: Implementation | None
-) -> jax.Array:
-    if learns_bits(scalars):
-        return learned_bits.quantize(x, scalars, signed, implementation)
-    return learned_step.quantize(x, scalars, True, implementation)
+def for_inputs(scalars: Mapping[str, Scalars], unsigned: Collection[str]) -> dict[str, Scalars]:
+    """Returns what `quantize_input` takes for each layer. `unsigned` inputs cannot be negative."""
+    result = dict(scalars)
+    for some in stacking.alike({n: own for n, own in scalars.items() if learns_bits(own)}):
+        signed = np.array([name not in unsigned for name in some])
+        grids = learned_bits.grids([scalars[name] for name in some], signed)
+        result |= dict(zip(some, stacking.unstack(grids), strict=True))
+    return result
+
+
+def quantize_input(x: jax.Array, own: Scalars, implementation: Implementation | None) -> jax.Array:
+    if "range" in own:
+        return learned_bits.quantize(x, own, implementation)
+    return learned_step.quantize(x, own, True, implementation)
 
 
 @jax.jit(static_argnums=1)
@@ -82,7 +107,7 @@ def bits_of(scalars: Scalars, signed: bool) -> int:
 
 
 def to_packed(weight: jax.Array, scalars: Scalars) -> QuantizedArray:
-    """Returns the packed array that dequantizes to `quantize_weight(weight, scalars)`."""
+    """Returns the packed array that dequantizes to what `quantize_weights` gives."""
     if learned_format.has_format(scalars):
         _require_finite((weight, dict(scalars)))
         if not learned_format.is_in_order(scalars):

@@ -10,14 +10,16 @@ so that no optimizer can make it negative, and all channels of a layer share the
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxcomp.numerics import bits_leaf
+from jaxcomp.numerics import bits_leaf, stacking
 from jaxcomp.numerics.learned_reach import Spread
+from jaxcomp.numerics.stacking import Rows
 from pallas_kernels.fake_quant import fake_quant, reference
 from pallas_kernels.sharding import replicated
 
@@ -70,7 +72,7 @@ def whole_bits(bits: Any, signed: Any = True) -> jax.Array:
     return 32 - jax.lax.clz(levels(bits, signed).astype(jnp.int32)) + signed
 
 
-def grid(scalars: Scalars, signed: bool = True) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+def grid(scalars: Scalars, signed: Any = True) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """Returns the step d, the range q_m and the exponent t."""
 
     def positive(name: str) -> jax.Array:
@@ -84,19 +86,40 @@ def grid(scalars: Scalars, signed: bool = True) -> tuple[jax.Array, jax.Array, j
     return jax.lax.optimization_barrier(((q_m if t is None else q_m**t) / top, q_m, t))
 
 
-def following(weight: jax.Array, scalars: Scalars) -> dict[str, jax.Array]:
+def following(spread: Spread, scalars: Scalars) -> dict[str, jax.Array]:
     """Returns the scalars, with a range that the weight has not outgrown."""
     top, q_m = levels(bits_leaf.read(scalars["bits"])), jnp.abs(scalars["range"])
-    least = Spread.of(weight, q_m).least_reach(top)
+    least = spread.least_reach(top)
     return {**scalars, "range": jnp.where(q_m < least, least, q_m).astype(q_m.dtype)}
 
 
-@jax.jit(static_argnums=(2, 3))  # Layers of one shape are traced and differentiated once.
-def quantize(
-    x: jax.Array, scalars: Scalars, signed: bool = True, implementation: Any = None
-) -> jax.Array:
-    """Rounds `x` to the grid. An unsigned grid is for values that cannot be negative."""
-    return fake_quant(x, *grid(scalars, signed), implementation=implementation)
+@jax.jit
+def grids(scalars: Sequence[Scalars], signed: np.ndarray) -> dict[str, jax.Array]:
+    """Returns the stacked "step", "range" and any "power" of quantizers that are alike."""
+    d, q_m, t = jax.vmap(grid)(stacking.stack(scalars), signed)
+    return {"step": d, "range": q_m} | ({} if t is None else {"power": t})
+
+
+@jax.jit(static_argnums=2)  # Layers of one shape are traced and differentiated once.
+def quantize(x: jax.Array, grid: Scalars, implementation: Any) -> jax.Array:
+    """Rounds `x` to one of `grids`."""
+    return fake_quant(
+        x, grid["step"], grid["range"], grid.get("power"), implementation=implementation
+    )
+
+
+@jax.jit(static_argnums=2)
+def quantize_weights(
+    weights: Sequence[jax.Array], scalars: Sequence[Scalars], implementation: Any
+) -> list[jax.Array]:
+    """Rounds weights whose quantizers are alike."""
+    stacked = grids(scalars, np.ones(len(scalars), bool))
+    if stacked["step"].ndim > 1 or not Rows.suit(weights):
+        pairs = zip(weights, stacking.unstack(stacked), strict=True)
+        return [quantize(weight, own, implementation) for weight, own in pairs]
+    rows = Rows(weights)
+    by_row = {key: each[rows.owners, None] for key, each in stacked.items()}
+    return rows.split(quantize(rows.join(weights), by_row, implementation))
 
 
 @jax.jit

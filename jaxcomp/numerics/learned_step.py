@@ -127,10 +127,10 @@ def grid(scalars: Scalars) -> dict[str, jax.Array]:
     return {"step": _step(scalars), "low": low, "high": high, **offset}
 
 
-def following(weight: jax.Array, scalars: Scalars) -> dict[str, jax.Array]:
+def following(spread: Spread, scalars: Scalars) -> dict[str, jax.Array]:
     """Returns the scalars, with a step that the weight has not outgrown."""
     codes, step = Codes.of(scalars), _step(scalars)
-    least = Spread.of(weight, step).least_reach(codes.ends[1]) / (codes.ends[1] + 0.5)
+    least = spread.least_reach(codes.ends[1]) / (codes.ends[1] + 0.5)
     return {codes.key: jnp.where(step < least, least, step)}
 
 

@@ -55,7 +55,7 @@ def quantize(
     A warning lists any matrix that is left float or falls back on a simpler method. If a mesh is
     set, or the arrays are on one, all its devices share the statistics and the solver.
 
-    >>> apply, packed = jaxcomp.quantize(model.apply, params, [(x1,), (x2,)], scheme="w4a16")
+    >>> apply, packed = jaxcomp.quantize(apply, params, [(x,)], scheme="w4a16")
     >>> y = jax.jit(apply)(packed, x)
 
     Args:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts
-from jaxcomp.graph.compressed import Quantizers
 from jaxcomp.graph.pruning.groups import Grouping, widths_without
+from jaxcomp.graph.quant_tree import Quantizers
 from jaxcomp.numerics import bits_leaf, learned_bits
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
 from jaxcomp.qat.selection import Selector

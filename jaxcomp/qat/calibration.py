@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts, paths
-from jaxcomp.graph.compressed import Analysis
+from jaxcomp.graph.analysis import Analysis
 from jaxcomp.graph.evaluate import watch
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers.find import Layer

@@ -20,16 +20,22 @@ from jaxcomp.qat.slots import Slots
 Leaves = Mapping[str, jax.Array]
 
 
+def inner(groups: Grouping, first: Leaves, second: Leaves) -> jax.Array:
+    """Returns the inner product of each group's entries."""
+    products = {name: first[name].astype(jnp.float32) * second[name] for name in groups.zeroed}
+    return sum_by_group(groups, products)
+
+
 def group_loss(groups: Grouping, weights: Leaves, gradients: Leaves) -> jax.Array:
     """Returns one batch's estimate of the loss from zeroing each group."""
-    products = {n: weights[n].astype(jnp.float32) * gradients[n] for n in groups.zeroed}
-    return jnp.square(sum_by_group(groups, products))
+    return jnp.square(inner(groups, weights, gradients))
 
 
 def group_scores(groups: Grouping, loss: jax.Array, weights: Leaves, saved: Any) -> jax.Array:
     """Returns each group's share of the loss for what it saves. Magnitude breaks ties."""
-    squares = {name: jnp.square(weights[name].astype(jnp.float32)) for name in groups.zeroed}
-    magnitude = sum_by_group(groups, squares)
+    copies = jax.lax.optimization_barrier({name: weights[name] for name in groups.zeroed})
+    # With two operands, these products share their compiled kernels with `group_loss`.
+    magnitude = inner(groups, weights, copies)
     return (loss / _total(loss) + 1e-6 * magnitude / _total(magnitude)) / jnp.maximum(saved, 1e-30)
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxcomp.graph.compressed import Quantizers, in_role
 from jaxcomp.graph.pruning.groups import Grouping, full_widths
+from jaxcomp.graph.quant_tree import Quantizers, in_role
 from jaxcomp.numerics import learned, learned_format
 from jaxcomp.numerics.counts import row_bytes
 from jaxcomp.numerics.learned_bits import Scalars

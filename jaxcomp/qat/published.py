@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.compressed import Quantizers
 from jaxcomp.graph.pruning.groups import Grouping, family_numbers, spread, sum_by_group
+from jaxcomp.graph.quant_tree import Quantizers, in_role
 from jaxcomp.numerics import learned, learned_bits
+from jaxcomp.qat.fisher import inner
 from jaxcomp.qat.slots import Slots
 from pallas_kernels.fake_quant import reference
 
@@ -22,20 +23,15 @@ ETA, XI, EPSILON, BACK_OFF = 0.999, 0.9, 1e-8, 0.8
 Leaves = Mapping[str, jax.Array]
 
 
-def _inner(groups: Grouping, first: Leaves, second: Leaves) -> jax.Array:
-    products = {name: first[name].astype(jnp.float32) * second[name] for name in groups.zeroed}
-    return sum_by_group(groups, products)
-
-
 def _sizes(groups: Grouping, weights: Leaves) -> jax.Array:
     return sum_by_group(groups, {name: jnp.ones_like(weights[name]) for name in groups.zeroed})
 
 
 def group_scores(groups: Grouping, weights: Leaves, updates: Leaves) -> jax.Array:
     """Returns the mean of five criteria, each normalised over all groups."""
-    magnitude = jnp.sqrt(_inner(groups, weights, weights))
-    slope = -_inner(groups, weights, updates)
-    lengths = magnitude * jnp.sqrt(_inner(groups, updates, updates))
+    magnitude = jnp.sqrt(inner(groups, weights, weights))
+    slope = -inner(groups, weights, updates)
+    lengths = magnitude * jnp.sqrt(inner(groups, updates, updates))
     cosine = jnp.where(lengths > 0, slope / lengths, 0)
     # The last criterion squares the slope, so it is brought to unit size first.
     slope /= jnp.maximum(jnp.abs(slope[:-1]).max(initial=0), 1e-30)
@@ -76,9 +72,9 @@ def joint_step(
 
     entries = total(_sizes(groups, weights))
     mass = total(sum_by_group(groups, {name: jnp.abs(clipped[name]) for name in groups.zeroed}))
-    descent = total(_inner(groups, updates, updates))
-    along_clipped = -total(_inner(groups, clipped, updates))
-    along_residual = -total(_inner(groups, residual, updates))
+    descent = total(inner(groups, updates, updates))
+    along_clipped = -total(inner(groups, clipped, updates))
+    along_residual = -total(inner(groups, residual, updates))
 
     rate = jnp.where(along_clipped >= 0, 1 / steps_left, (1 - ETA) * descent / -along_clipped)
     rate = jnp.where((mass > EPSILON * entries) & (descent > 0), jnp.minimum(rate, 1), 0)
@@ -103,10 +99,9 @@ def forget(
 ) -> dict[str, jax.Array]:
     """Returns the updates less `rate` times the quantized weights."""
     result = dict(updates)
-    for name in groups.zeroed:
-        value = weights[name]
-        if scalars := quantizers.get(name, {}).get("w"):
-            value = learned.quantize_weight(value, scalars, "reference")
+    values = {name: weights[name] for name in groups.zeroed}
+    values |= learned.quantize_weights(values, in_role(quantizers, "w"), "reference")
+    for name, value in values.items():
         share = jnp.minimum(sum(spread(groups, name, value, rate)), 1)
         result[name] = (updates[name] - share * value).astype(updates[name].dtype)
     return result

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import Quantizers, as_compressed
+from jaxcomp.graph.compressed import as_compressed
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers.find import Layer, edge_layers
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.placement import sharding_like
 from jaxcomp.graph.pruning.groups import Groups, grouping_of
+from jaxcomp.graph.quant_tree import Quantizers
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.learned_bits import LearnedBits

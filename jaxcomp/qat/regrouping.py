@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.compressed import Quantizers, with_formats
 from jaxcomp.graph.pruning.groups import Grouping, family_numbers, input_groups
+from jaxcomp.graph.quant_tree import Quantizers, with_formats
 from jaxcomp.numerics import catalog, learned_format
 from jaxcomp.numerics.learned_format import ORDER, Layout
 from jaxcomp.qat.blocks import Blocks

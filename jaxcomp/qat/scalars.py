@@ -7,14 +7,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcomp.graph.compressed import Quantizers
+from jaxcomp.graph.quant_tree import Quantizers
 from jaxcomp.numerics import bits_leaf, learned, learned_format, learned_root
 from jaxcomp.numerics.learned_step import Codes
+from jaxcomp.qat.stacks import Stacks
 
 _RATE = 1e-2
 _MOST_HASTE = 40  # times the rate
 _FOR_FORMATS = 0.05  # The same. Their scales start out fitted, and each serves few weights.
 _TINY = 1e-37
+
+
+class _Elementwise(optax.GradientTransformationExtraArgs):
+    """An optimizer that gives the same steps on stacked scalars. A user's may tell layers apart."""
 
 
 def default_optimizer(steps: int) -> optax.GradientTransformation:
@@ -41,10 +46,11 @@ def default_optimizer(steps: int) -> optax.GradientTransformation:
                 directions[layer]["x"][key] = jnp.where(steady, haste * way, way)
         return directions, state
 
-    return optax.chain(
+    chain = optax.chain(
         optax.GradientTransformation(adam.init, update),
         optax.scale_by_learning_rate(optax.cosine_decay_schedule(_RATE, steps)),
     )
+    return _Elementwise(*chain)
 
 
 def _by_form(for_bits: Any, for_step: Any, *trees: Quantizers) -> Quantizers:
@@ -93,16 +99,30 @@ def init(optimizer: optax.GradientTransformation, quantizers: Quantizers) -> opt
     return optimizer.init(_free(quantizers))
 
 
+def _map_moments(function: Any, state: optax.OptState) -> optax.OptState:
+    def is_moment(node: Any) -> bool:
+        return isinstance(node, dict)
+
+    return jax.tree.map(lambda x: function(x) if is_moment(x) else x, state, is_leaf=is_moment)
+
+
 def descend(
     optimizer: optax.GradientTransformationExtraArgs,
+    stacks: Stacks,
     state: optax.OptState,
     quantizers: Quantizers,
     gradients: Quantizers,
     extra: Mapping[str, Any],
 ) -> tuple[optax.OptState, Quantizers]:
-    """Returns the optimizer's state and the scalars after one step."""
+    """Returns the optimizer's state and the scalars after one step. The scalars are stacked."""
     # A guard against bad gradients that is inside the weights' optimizer does not cover these.
     pulls = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g), g, 0), gradients)
     pulls = _by_kind(lambda g, _: g, jnp.multiply, pulls, quantizers)
-    steps, state = optimizer.update(pulls, state, _free(quantizers), **extra)
+    logs = _free(quantizers)
+    if isinstance(optimizer, _Elementwise):
+        steps, state = optimizer.update(pulls, _map_moments(stacks.stack, state), logs)
+        state = _map_moments(stacks.unstack, state)
+    else:
+        steps, state = optimizer.update(stacks.unstack(pulls), state, stacks.unstack(logs), **extra)
+        steps = stacks.stack(steps)
     return state, _by_kind(jnp.add, lambda x, s: x * jnp.exp(jnp.clip(s, -1, 1)), quantizers, steps)

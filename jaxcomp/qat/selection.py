@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts
-from jaxcomp.graph.compressed import Quantizers
 from jaxcomp.graph.pruning.groups import Grouping, family_numbers, full_widths, widths_without
+from jaxcomp.graph.quant_tree import Quantizers
 from jaxcomp.qat.blocks import Blocks
 from jaxcomp.qat.meter import Meter
 from jaxcomp.qat.slots import Slots

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.compressed import Quantizers
 from jaxcomp.graph.pruning.groups import Grouping
+from jaxcomp.graph.quant_tree import Quantizers
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import optax
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import Quantizers, has_quantizers, in_role, read_quantizers
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.pruning.groups import (
     Grouping,
@@ -20,13 +19,15 @@ from jaxcomp.graph.pruning.groups import (
     spread,
     widths_without,
 )
-from jaxcomp.numerics import bits_leaf, learned, learned_bits
+from jaxcomp.graph.quant_tree import Quantizers, has_quantizers, in_role, read_quantizers
+from jaxcomp.numerics import bits_leaf, learned, learned_bits, learned_format, stacking
 from jaxcomp.numerics.learned_bits import MAX_BITS, MIN_BITS
 from jaxcomp.qat import fisher, published, regrouping, scalars, support
 from jaxcomp.qat.budget import Budget
 from jaxcomp.qat.meter import Meter
 from jaxcomp.qat.schedule import Moment, Schedule
 from jaxcomp.qat.slots import Slots
+from jaxcomp.qat.stacks import Stacks
 from jaxcomp.qat.state import GetaState, Progress
 
 STATE_VERSION = 1
@@ -54,7 +55,7 @@ class Engine:
             )
         regrouping.check_widths(self.groups, selector.blocks, quantizers)
         if selector.counts_bits:
-            held = self._held(slots, quantizers)
+            held = slots and self._held(slots, lambda: bits_leaf.read(slots.bits(quantizers)))
             if held and isinstance(held.low, jax.core.Tracer):
                 raise ValueError(
                     f"To check {selector.unit}=, prune reads the widths of LearnedBits, which "
@@ -69,24 +70,23 @@ class Engine:
             support.check_state("quantizer_optimizer", state.quantizer_state)
         return state
 
-    def _held(self, slots: Slots | None, quantizers: Quantizers) -> Slots | None:
+    def _held(self, slots: Slots, present: Callable[[], jax.Array]) -> Slots:
         """Returns the slots with the bits that they may end with. `prune` holds them still."""
-        if self.budget.ranges or not slots:
+        if self.budget.ranges:
             return slots
-        bits: Any = learned_bits.whole_bits(bits_leaf.read(slots.bits(quantizers)), slots.signed)
-        bits = bits.astype(jnp.float32)
+        bits: Any = learned_bits.whole_bits(present(), slots.signed).astype(jnp.float32)
         return slots._replace(low=bits, high=bits)
 
     def _initial_state(self, stored: Quantizers) -> GetaState:
-        quantizers = scalars.values(stored)
-        slots, size = self.budget.slots(quantizers), len(self.groups) + 1
-        bits = slots.bits(quantizers) if slots else None
+        stacks, slots, size = Stacks(stored), self.budget.slots(stored), len(self.groups) + 1
+        values = scalars.values(stacks.stack(stored))
+        bits = stacks.bits(values, slots) if slots else None
         return GetaState(
             geta_version=jnp.array(STATE_VERSION, jnp.int32),
             count=jnp.zeros((), jnp.int32),
             inner_state=None,
-            quantizer_state=scalars.init(self.quantizer_optimizer, quantizers)
-            if quantizers
+            quantizer_state=scalars.init(self.quantizer_optimizer, stacks.unstack(values))
+            if stored
             else None,
             pruned=jnp.zeros(size, bool),
             fading=jnp.zeros(size, bool),
@@ -94,7 +94,7 @@ class Engine:
             rounding_loss=jnp.zeros(len(slots.keys), jnp.float32) if slots else None,
             start_bits=bits,
             compression=self._progress(
-                0, jnp.zeros(size, bool), quantizers, full_widths(self.groups)
+                0, jnp.zeros(size, bool), stored, bits, full_widths(self.groups)
             ),
         )
 
@@ -104,9 +104,12 @@ class Engine:
         if params is None:
             raise ValueError("geta and prune need the parameters: tx.update(grads, state, params).")
         weight_tree, stored = self._split(params)
-        quantizers = scalars.values(stored)
+        weights = paths.flatten(weight_tree)
+        stacks, slots = Stacks(stored, weights), self.budget.slots(stored)
+        leaves = stacks.stack(stored)
+        old = scalars.values(leaves)
+        before = stacks.bits(old, slots) if slots else None
         gradient_tree = gradients["model"] if self._is_nested(params) else gradients
-        weights, slots = paths.flatten(weight_tree), self.budget.slots(quantizers)
         now = self.schedule.at(state.count)
 
         still = {name: jnp.zeros_like(weights[name]) for name in self.groups.state & weights.keys()}
@@ -117,46 +120,59 @@ class Engine:
             )
         updates = paths.flatten(update_tree) | still
         slopes = paths.flatten(gradient_tree)
-        state, bits = self._select(state, now, weights, slopes, updates, quantizers)
+        state, bits = self._select(state, now, weights, slopes, updates, stored, before)
         keep = jnp.where(state.fading, 1 - 1 / now.steps_left, 1.0)
 
         new: Quantizers = {}
-        if quantizers:
-            pulls = scalars.slopes(stored, read_quantizers(gradients["quant"]))
+        if stored:
+            pulls = scalars.slopes(leaves, stacks.stack(read_quantizers(gradients["quant"])))
             with support.explained("quantizer_optimizer"):
                 quantizer_state, new = scalars.descend(
-                    self.quantizer_optimizer, state.quantizer_state, quantizers, pulls, extra
+                    self.quantizer_optimizer, stacks, state.quantizer_state, old, pulls, extra
                 )
             state = state._replace(quantizer_state=quantizer_state)
-        if slots:
-            loss = fisher.rounding_loss(slots, slots.bits(quantizers), slots.bits(pulls))
+        if slots and before is not None:
+            loss = fisher.rounding_loss(slots, before, stacks.bits(pulls, slots))
             state = state._replace(rounding_loss=self._average(state.rounding_loss, loss))
             if self.budget.ranges and self.published:
                 bits, updates, keep = self._published(
-                    state, now, slots, quantizers, new, weights, updates, keep
+                    state, now, slots, stacks, before, new, weights, updates, keep
                 )
-            new = _with_bits(new, slots, bits)
+            new = stacks.with_bits(new, slots, bits)
 
         pruned = state.pruned | (state.fading & now.closes)
         updates |= self._fade(weights, updates, jnp.where(pruned, 0.0, keep))
-        for name, own in in_role(new, "w").items():
-            if name in weights:  # The optimizer may not see a frozen one, such as LoRA's base.
-                weight = weights[name] + updates[name]
-                own = regrouping.after(self.groups, name, weight, own, pruned)
-                new[name]["w"] = learned.following(weight, own)
-        changes = scalars.updates(stored, new, ~now.settled)
+        moved = {name: weights[name] + updates[name] for name in stored.keys() & weights.keys()}
+        new = self._following(stacks, new, moved, pruned)
+        changes = stacks.unstack(scalars.updates(leaves, new, ~now.settled))
         state = state._replace(
             count=optax.safe_increment(state.count),
             inner_state=inner_state,
             pruned=pruned,
             fading=state.fading & ~now.closes,
-            compression=self._progress(now.stage, pruned, new, widths_without(self.groups, pruned)),
+            compression=self._progress(
+                now.stage, pruned, stored, bits, widths_without(self.groups, pruned)
+            ),
         )
         if not self._is_nested(params):
             return paths.replace(gradients, updates), state
         named = {f"model/{name}".rstrip("/"): update for name, update in updates.items()}
         named |= {f"quant/{name}": update for name, update in paths.flatten(changes).items()}
         return paths.replace(gradients, named), state
+
+    def _following(
+        self, stacks: Stacks, stacked: Quantizers, weights: Leaves, pruned: jax.Array
+    ) -> Quantizers:
+        """Widens the grids that weights have outgrown. `weights` may lack frozen ones."""
+        result = jax.tree.map(lambda leaf: leaf, stacked)
+        for name, own in in_role(stacked, "w").items():
+            if layers := stacks.members.get((name, "w")):
+                if layers[0] in weights:
+                    result[name]["w"] = learned.following([weights[n] for n in layers], own)
+            elif name in weights:
+                own = regrouping.after(self.groups, name, weights[name], own, pruned)
+                result[name]["w"] = learned_format.following(weights[name], own)
+        return result
 
     def _is_nested(self, params: PyTree) -> bool:
         return has_quantizers(params) or self.groups.nested
@@ -193,11 +209,12 @@ class Engine:
         gradients: Leaves,
         updates: Leaves,
         quantizers: Quantizers,
+        before: Any,
     ) -> tuple[GetaState, Any]:
         """Chooses the groups to fade, and the default rule's bits, if a period opens now."""
         groups, selector, loss = self.groups, self.budget.selector, state.group_loss
-        slots = self._held(self.budget.slots(quantizers), quantizers)
-        bits: Any = slots.bits(quantizers) if slots else None
+        slots, bits = self.budget.slots(quantizers), before
+        slots = slots and self._held(slots, lambda: before)
         allocates = bool(self.budget.ranges and not self.published)
         if not self.published:
             loss = self._average(loss, fisher.group_loss(groups, weights, gradients))
@@ -235,20 +252,21 @@ class Engine:
         state: GetaState,
         now: Moment,
         slots: Slots,
-        old: Quantizers,
+        stacks: Stacks,
+        before: jax.Array,
         new: Quantizers,
         weights: Leaves,
         updates: Leaves,
         keep: jax.Array,
     ) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
         """The published rule's bits, updates and fade: projected descent and the joint step."""
-        bits, before = jnp.clip(slots.bits(new), MIN_BITS, MAX_BITS), slots.bits(old)
+        bits = jnp.clip(stacks.bits(new, slots), MIN_BITS, MAX_BITS)
         ceiling = slots.ceiling(state.start_bits, now.projected)
         bits = jnp.where(now.stage > 0, jnp.clip(bits, slots.low, ceiling), bits)
         bits, rate, handled = published.joint_step(
             self.groups,
             slots,
-            _with_bits(new, slots, before),
+            stacks.unstack(stacks.with_bits(new, slots, before)),
             bits,
             weights,
             updates,
@@ -258,7 +276,7 @@ class Engine:
         bits = jnp.where(now.settled, jnp.rint(jnp.where(now.stage == 3, before, bits)), bits)
         rate = jnp.where(handled, rate, 0)
         updates = published.forget(
-            self.groups, _with_bits(new, slots, bits), weights, updates, rate
+            self.groups, stacks.unstack(stacks.with_bits(new, slots, bits)), weights, updates, rate
         )
         return bits, updates, jnp.where(handled, 1.0, keep)
 
@@ -274,7 +292,7 @@ class Engine:
         return faded
 
     def _progress(
-        self, stage: Any, pruned: jax.Array, quantizers: Quantizers, left: jax.Array
+        self, stage: Any, pruned: jax.Array, quantizers: Quantizers, bits: Any, left: jax.Array
     ) -> Progress:
         by_role: dict[str, dict[str, jax.Array]] = {"w": {}, "x": {}}
         for layer, roles in quantizers.items():
@@ -282,9 +300,9 @@ class Engine:
                 if not learned.learns_bits(own):
                     by_role[role][layer] = jnp.int32(learned.bits_of(own, True))
         if slots := self.budget.slots(quantizers):
-            whole = learned_bits.whole_bits(slots.bits(quantizers), slots.signed)
-            for (layer, role), bits in zip(slots.keys, whole, strict=True):
-                by_role[role][layer] = bits
+            whole = learned_bits.whole_bits(bits, slots.signed)
+            for (layer, role), each in zip(slots.keys, stacking.unstack(whole), strict=True):
+                by_role[role][layer] = each
         return Progress(
             jnp.asarray(stage, jnp.int32),
             pruned.sum(dtype=jnp.float32) / max(len(self.groups), 1),
@@ -292,10 +310,3 @@ class Engine:
             by_role["w"],
             by_role["x"],
         )
-
-
-def _with_bits(quantizers: Quantizers, slots: Slots, bits: jax.Array) -> Quantizers:
-    result = jax.tree.map(lambda leaf: leaf, quantizers)
-    for (layer, role), value in zip(slots.keys, jnp.unstack(bits.astype(jnp.float32)), strict=True):
-        result[layer][role]["bits"] = value
-    return result

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import as_compressed, with_formats
+from jaxcomp.graph.compressed import as_compressed
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.pruning.costs import LayerCost
 from jaxcomp.graph.pruning.find_groups import build_groups
 from jaxcomp.graph.pruning.groups import grouping_of
+from jaxcomp.graph.quant_tree import with_formats
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned
 from jaxcomp.numerics.learned_format import Layout

@@ -20,6 +20,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import fusion, sharding
 from pallas_kernels.grids import Grid
 
 Round = Callable[[jax.Array], jax.Array]
@@ -79,18 +80,55 @@ def gradient_terms(
 
 def forward(x: jax.Array, d: jax.Array, q_m: jax.Array, t: jax.Array | None) -> jax.Array:
     """Returns Q in the dtype of `x`. The scalars share one shape, which broadcasts to `x`."""
+    if t is None or not _lies_flat(x, d):
+        return _forward(x, d, q_m, t)
+    scalars = (each.reshape(-1, 1) for each in (d, q_m, t))
+    return _flat_forward(x.reshape(d.size, -1), *scalars).reshape(x.shape)
+
+
+def _forward(x: jax.Array, d: jax.Array, q_m: jax.Array, t: jax.Array | None) -> jax.Array:
     return (codes(x, 1 / d, q_m, t) * d).astype(x.dtype)
+
+
+_flat_forward = fusion.apart(_forward)
 
 
 def backward(
     x: jax.Array, cotangent: jax.Array, d: jax.Array, q_m: jax.Array, t: jax.Array | None
 ) -> Gradients:
     """Returns the gradients for x, d, q_m and t."""
+    if t is not None and _lies_flat(x, d):
+        halves = (each.reshape(d.size, 2, -1) for each in (x, cotangent))
+        for_d, for_q_m, for_t = _flat_sums(*halves, d, q_m, t)
+        return jnp.where(jnp.abs(x) <= q_m, cotangent, 0), for_d, for_q_m, for_t
     if t is not None:
         # No term depends on x where the cotangent is zero. Saying so stops XLA from keeping the
         # forward pass's logarithms and powers, which would double the memory for activations.
         x = jnp.where(cotangent == 0, 0, x)
     return _totals(x, d, *gradient_terms(x, cotangent, 1 / d, q_m, t))
+
+
+def _lies_flat(x: jax.Array, d: jax.Array) -> bool:
+    """Whether `x` is whole on a CPU, and each scalar serves an even run of it.
+
+    All such tensors of one size can share their compiled kernels.
+    """
+    is_fixed = not jax.export.is_symbolic_dim(x.size)
+    has_runs = is_fixed and x.size and (d.size == 1 or d.shape == (*x.shape[:-1], 1))
+    return bool(has_runs) and x.size // d.size % 2 == 0 and sharding.is_on_one_cpu(x)
+
+
+@fusion.apart
+def _flat_sums(x: jax.Array, cotangent: jax.Array, *scalars: jax.Array) -> list[jax.Array]:
+    """The scalars' gradients, from [scalars, 2, rest] arrays.
+
+    A CPU's kernels have one result each, unless they reduce. So one kernel adds the halves of all
+    three terms, where five would write them, their logarithms and their powers in full.
+    """
+    d, q_m, t = (each.reshape(-1, 1, 1) for each in scalars)
+    _, *terms = gradient_terms(x, cotangent, 1 / d, q_m, t)
+    added = jax.lax.reduce(terms, [0.0] * 3, lambda a, b: [*map(jnp.add, a, b)], [1])
+    return [term.sum(1).reshape(scalars[0].shape) for term in added]
 
 
 def _totals(x: jax.Array, d: jax.Array, for_x: jax.Array, *terms: jax.Array | None) -> Any:

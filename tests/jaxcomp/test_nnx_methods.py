@@ -217,3 +217,8 @@ def test_geta_trains_adapters_and_bits_on_a_frozen_base():
     assert losses[-1] < 0.8 * losses[0]
     assert (module.layers[0].kernel[...] == base).all()
     assert {row.weight_bits for row in jaxcomp.nnx.summary(module, X).layers} == {5}
+
+
+def test_a_container_of_submodules_cannot_be_changed(packed):
+    with pytest.raises(TypeError, match="does not support item assignment"):
+        packed.enc[0] = nnx.Linear(6, 8, rngs=nnx.Rngs(1))

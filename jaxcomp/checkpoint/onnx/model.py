@@ -16,10 +16,11 @@ from jaxcomp.checkpoint.onnx.convert import Converter, constant
 from jaxcomp.checkpoint.onnx.tensors import Tensor
 from jaxcomp.checkpoint.signature import Signature
 from jaxcomp.graph import paths, probe
-from jaxcomp.graph.compressed import Compressed, in_role
+from jaxcomp.graph.compressed import Compressed
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers.packed import InTraining
 from jaxcomp.graph.paths import PyTree
+from jaxcomp.graph.quant_tree import in_role
 from jaxcomp.graph.trace import Graph, trace
 from jaxcomp.numerics.quantized_array import QuantizedArray
 

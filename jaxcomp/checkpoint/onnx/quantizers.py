@@ -50,7 +50,7 @@ def grid_of(scalars: Scalars, signed: bool) -> dict[str, np.ndarray]:
     return jax.tree.map(hosts.whole, learned.input_grid(scalars, signed))
 
 
-def round_input(x: jax.Array, grid: Mapping[str, jax.Array], *_: object) -> jax.Array:
+def round_input(x: jax.Array, grid: Mapping[str, jax.Array], _: object) -> jax.Array:
     """Does what the quantizer does, in a way that the converter knows."""
     y = x.astype(jnp.float32)
     if "power" in grid:

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import Analysis, Quantizers, as_compressed
+from jaxcomp.graph.analysis import Analysis
+from jaxcomp.graph.compressed import as_compressed
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.layers import matmul
 from jaxcomp.graph.layers.leftover import leftover_layers
 from jaxcomp.graph.pruning import propagate
 from jaxcomp.graph.pruning.costs import Costs, LayerCost, LeafCost
 from jaxcomp.graph.pruning.groups import Family, Grouping, Groups, with_offsets
+from jaxcomp.graph.quant_tree import Quantizers
 from jaxcomp.graph.trace import Apply, Loop, Value
 
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcomp.graph.compressed import Quantizers, with_formats
 from jaxcomp.graph.inputs import Inputs
 from jaxcomp.graph.pruning.costs import Costs
+from jaxcomp.graph.quant_tree import Quantizers, with_formats
 from jaxcomp.graph.runs import Budget
 from jaxcomp.numerics.learned_format import ORDER, Layout
 from pallas_kernels import sharding

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcomp.graph import hosts, paths, probe, runs
-from jaxcomp.graph.compressed import Compressed, Quantizers, as_compressed, in_role
+from jaxcomp.graph.compressed import Compressed, as_compressed
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.placement import sharding_like
 from jaxcomp.graph.pruning.groups import (
@@ -23,6 +23,7 @@ from jaxcomp.graph.pruning.groups import (
     spread,
     sum_by_group,
 )
+from jaxcomp.graph.quant_tree import Quantizers, in_role
 from jaxcomp.graph.trace import Apply
 from jaxcomp.numerics import learned, learned_format
 from pallas_kernels.sharding import replicated

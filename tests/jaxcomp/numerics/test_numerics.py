@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import jaxcomp
-from jaxcomp.numerics import learned_bits
+from jaxcomp.numerics import catalog, learned_bits
 from jaxcomp.numerics.quantized_array import from_codes
+from jaxcomp.ptq import gptq
 
 
 @pytest.mark.parametrize(
@@ -37,3 +38,12 @@ def test_no_scalars_make_the_step_negative():
 def test_a_start_out_of_range_is_refused(start):
     with pytest.raises(ValueError, match="2 to 16"):
         jaxcomp.LearnedBits(start)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_two_bits_can_hold_the_one_weight_that_matters(sign):
+    weight = np.random.default_rng(0).normal(0, 0.1, (1, 64)).astype(np.float32)
+    weight[0, 3], importance = 6 * sign, np.where(np.arange(64) == 3, 1e6, 1).astype(np.float32)
+    format_ = catalog.parse("w2a16:64")
+    scales = format_.fit(jnp.asarray(weight), jnp.float32, jnp.asarray(importance))
+    assert gptq.nearest_values(format_, weight, scales)[0, 3] == pytest.approx(6 * sign, 0.02)

@@ -24,3 +24,11 @@ def test_a_run_that_the_release_saved_goes_on(name, first, last, bits):
     summary = jaxcomp.summary(*jaxcomp.shrink(apply, steps[-1][0], groups), released.X)
     assert summary.macs == summary.original_macs / 2
     assert {(row.weight_bits, row.activation_bits) for row in summary.layers} == {bits}
+
+
+def test_so_does_one_whose_model_now_has_more_to_quantize():
+    step, fresh = released.build_stacked(upgraded=True)
+    restored = ocp.load(Path(__file__).parent / "states_1/stacked", jax.device_get(fresh))
+    steps = history(step, *restored, released.STEPS - released.SAVED)
+    assert steps[0][2] == pytest.approx(1.004321, 1e-5)
+    assert steps[-1][2] == pytest.approx(0.728265, 0.05)
