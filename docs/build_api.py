@@ -40,7 +40,10 @@ INTERNAL = {f"QuantizedArray.{name}" for name in ("grid", "input_rounding", "wit
 INTRODUCTION = """# API reference
 
 These names, the `jaxcomp` command and the stored formats keep working in later releases. Everything
-else is private. `python docs/build_api.py` writes this page from the docstrings."""
+else is private. `python docs/build_api.py` writes this page from the docstrings.
+
+The tests run every function's example. There, `apply` and `params` are a model, `x` is a batch of
+its inputs, `model` is a Flax module, and `original` is that before it was compressed."""
 _WIDTH = 96
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import optax
 from flax.core import FrozenDict
 
-from jaxcomp.graph.compressed import has_quantizers
 from jaxcomp.graph.paths import PyTree
+from jaxcomp.graph.quant_tree import has_quantizers
 
 _AHEAD = 2  # batches that are in flight while the next is read
 

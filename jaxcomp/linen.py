@@ -16,10 +16,11 @@ import numpy as np
 from jaxcomp.checkpoint import export as exporting
 from jaxcomp.checkpoint import store
 from jaxcomp.graph import paths
-from jaxcomp.graph.compressed import Compressed, has_quantizers
+from jaxcomp.graph.compressed import Compressed
 from jaxcomp.graph.pruning import find_groups as finding
 from jaxcomp.graph.pruning import shrink as shrinking
 from jaxcomp.graph.pruning.groups import Groups
+from jaxcomp.graph.quant_tree import has_quantizers
 from jaxcomp.graph.trace import Apply
 from jaxcomp.ptq import quantize as post_training
 from jaxcomp.qat import quantizers as training
@@ -154,6 +155,9 @@ def find_groups(
     """Finds the channels that can be pruned together, as `jaxcomp.find_groups` does.
 
     The groups suit an optimizer of `variables["params"]`.
+
+    Examples:
+      >>> groups = jaxcomp.linen.find_groups(model, variables, x)
     """
     pair = _function(module), _to_tree(variables)
     return finding.find_groups(
@@ -167,6 +171,9 @@ def shrink(
     """Removes the pruned groups from a module, as `jaxcomp.shrink` does.
 
     Pass every collection, so that running statistics are cut too.
+
+    Examples:
+      >>> model, variables = jaxcomp.linen.shrink(model, variables, groups)
     """
     return _wrap(
         module, *shrinking.shrink(_function(module), _to_tree(variables), groups, **options)
@@ -174,7 +181,11 @@ def shrink(
 
 
 def pack(module: Module, variables: Variables) -> tuple[CompressedModule, dict[str, Any]]:
-    """Stores a trained module's quantized weights as packed codes, as `jaxcomp.pack` does."""
+    """Stores a trained module's quantized weights as packed codes, as `jaxcomp.pack` does.
+
+    Examples:
+      >>> model, variables = jaxcomp.linen.pack(model, variables)
+    """
     return _wrap(module, *training.pack(_function(module), _to_tree(variables)))
 
 
@@ -186,7 +197,11 @@ def quantize(
     kwargs: Kwargs = None,
     **options: Any,
 ) -> tuple[CompressedModule, dict[str, Any]]:
-    """Quantizes a trained module on a few batches of inputs, as `jaxcomp.quantize` does."""
+    """Quantizes a trained module on a few batches of inputs, as `jaxcomp.quantize` does.
+
+    Examples:
+      >>> model, variables = jaxcomp.linen.quantize(model, variables, [(x,)], scheme="w4a16")
+    """
     options = _tracing(variables, kwargs, **options)
     return _wrap(
         module, *post_training.quantize(_function(module), _to_tree(variables), batches, **options)
@@ -194,13 +209,21 @@ def quantize(
 
 
 def summary(module: Module, variables: Variables, *inputs: Any, kwargs: Kwargs = None) -> Summary:
-    """Counts a module's widths, bits, MACs, BOPs and bytes, as `jaxcomp.summary` does."""
+    """Counts a module's widths, bits, MACs, BOPs and bytes, as `jaxcomp.summary` does.
+
+    Examples:
+      >>> costs = jaxcomp.linen.summary(model, variables, x[:1])
+    """
     pair = _function(module), _to_tree(variables)
     return summaries.summary(*pair, *inputs, **_tracing(variables, kwargs))
 
 
 def save(directory: str | os.PathLike[str], module: Module, variables: Variables) -> None:
-    """Writes a module's variables and how it was compressed, as `jaxcomp.save` does."""
+    """Writes a module's variables and how it was compressed, as `jaxcomp.save` does.
+
+    Examples:
+      >>> jaxcomp.linen.save("out/model", model, variables)
+    """
     store.save(directory, _function(module), _to_tree(nn.meta.unbox(variables)))
 
 
@@ -214,6 +237,9 @@ def load(
     """Reads a saved module, as `jaxcomp.load` does. `module` is the original, at its full width.
 
     `shardings` is one sharding, or a tree like the variables, such as `nn.get_sharding` gives.
+
+    Examples:
+      >>> model, variables = jaxcomp.linen.load("out/model", original)
     """
     if isinstance(shardings, Mapping):
         shardings = _to_tree(shardings)

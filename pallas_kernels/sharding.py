@@ -20,7 +20,10 @@ def mesh_of(*operands: jax.Array) -> AbstractMesh:
 
 
 def is_on_one_cpu(*operands: jax.Array) -> bool:
-    """Whether the program is for a CPU, and no mesh may be splitting the operands."""
+    """Whether the program is for a CPU, and no mesh in sight may be splitting the operands.
+
+    Operands that only the `in_shardings` of a jit split look whole, and may then be gathered.
+    """
     mesh = mesh_of(*operands)
     device = mesh.abstract_device or jax.devices()[0]
     return device.platform == "cpu" and all(mesh.shape[axis] == 1 for axis in _free_axes(mesh))

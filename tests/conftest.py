@@ -20,16 +20,18 @@ UNOPTIMIZED = {
     *("test_architectures", "test_budgets", "test_coreset", "test_transforms", "test_saves"),
     *("test_padding", "test_stored_states", "test_output", "test_serving", "test_source"),
     *("test_released", "test_scalars", "test_saving", "test_plan", "test_calibration"),
-    *("test_onnx", "test_nnx_methods", "test_kinds"),
+    *("test_onnx", "test_nnx_methods", "test_kinds", "test_api_examples", "test_stacks"),
     *("test_serving_formats", "test_tuning", "test_compress", "test_shapes"),
     *("test_families", "test_experts", "test_published", "test_size", "test_gguf", "test_formats"),
 }
 
 
 @pytest.fixture(autouse=True, scope="session")
-def compilation_cache(tmp_path_factory):
-    """Lets tests, and the processes that they start, reuse what earlier ones compiled."""
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = str(tmp_path_factory.mktemp("compiled"))
+def compilation_cache(tmp_path_factory, worker_id):
+    """Lets all workers, and the processes that they start, reuse what any has compiled."""
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base if worker_id == "master" else base.parent) / "compiled")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,11 +1,8 @@
-import doctest
 import inspect
 import re
 import sys
 from pathlib import Path
 
-import jax.numpy as jnp
-import optax
 import pytest
 
 import jaxcomp
@@ -53,16 +50,6 @@ def test_the_api_reference_gives_the_real_signatures(name):
     scope = {"LearnedBits": jaxcomp.LearnedBits}
     exec(f"from __future__ import annotations\ndef shown{shown}: ...", scope)
     assert outline(scope["shown"]) == outline(eval(name))
-
-
-@pytest.mark.parametrize("name", ["adafactor", "factor_axes", "stochastic_rounding"])
-def test_the_examples_of_the_optimizers_run(name):
-    scope = {"jaxcomp": jaxcomp, "jnp": jnp, "optax": optax}
-    examples = doctest.DocTestParser().get_doctest(
-        getattr(jaxcomp, name).__doc__, scope, name, "", 0
-    )
-    result = doctest.DocTestRunner().run(examples)
-    assert result.attempted and not result.failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -30,6 +30,9 @@ def error_vector_scores(logits: Any, labels: Any) -> jax.Array:
 
     This is the norm of the label loss's gradient at the logits. After a few epochs on all the data
     it is the EL2N baseline (Paul et al., arXiv 2107.07075). A label that is no class scores NaN.
+
+    Examples:
+      >>> scores = jaxcomp.coreset.error_vector_scores(apply(params, x), labels)
     """
     if np.shape(labels) != logits.shape[:-1]:
         raise ValueError(f"labels are {np.shape(labels)}, not one for each row of {logits.shape}.")
@@ -38,7 +41,11 @@ def error_vector_scores(logits: Any, labels: Any) -> jax.Array:
 
 
 def disagreement_scores(logits: Any, teacher_logits: Any) -> jax.Array:
-    """Returns the distance between the two softmaxes: the norm of distillation's gradient."""
+    """Returns the distance between the two softmaxes: the norm of distillation's gradient.
+
+    Examples:
+      >>> scores = jaxcomp.coreset.disagreement_scores(apply(params, x), teacher(x))
+    """
     check_pair(logits, teacher_logits)
     return jnp.linalg.norm(_softmax(logits) - _softmax(teacher_logits), axis=-1)
 
@@ -47,6 +54,10 @@ def forgetting_scores(correct: Any) -> np.ndarray:
     """Counts how often each example went from right to wrong (Toneva et al., arXiv 1812.05159).
 
     `correct` is [visits, examples], from a run on all the data. Those never right come first.
+
+    Examples:
+      >>> jaxcomp.coreset.forgetting_scores([[True, True], [False, True]]).tolist()
+      [1, 0]
     """
     correct = np.asarray(correct)
     if correct.ndim != 2 or len(correct) < 2 or correct.dtype != bool:
@@ -61,6 +72,9 @@ def moderate_scores(features: Any, labels: Any) -> np.ndarray:
     """Favours examples at the median distance from their class's mean (Xia et al., ICLR 2023).
 
     `features` is [examples, width], usually the input of the last layer.
+
+    Examples:
+      >>> scores = jaxcomp.coreset.moderate_scores(x, labels)
     """
     features, labels = np.asarray(features), as_labels(labels)
     if features.ndim != 2 or len(features) != len(labels):

@@ -89,9 +89,10 @@ class Rows:
 
     @staticmethod
     def suit(arrays: Sequence[jax.Array]) -> bool:
-        """Whether these are many, small, of one dtype, and each whole on a CPU."""
+        """Whether these are many, small, of one type, and each whole on a CPU."""
+        kinds = {(x.dtype, jax.typeof(x).manual_axis_type) for x in arrays}
         is_small = sum(x.size for x in arrays) <= _SMALL * len(arrays)
-        is_plain = len({x.dtype for x in arrays}) == 1 and sharding.is_on_one_cpu(*arrays)
+        is_plain = len(kinds) == 1 and sharding.is_on_one_cpu(*arrays)
         return len(arrays) >= _MANY and is_small and is_plain
 
     def join(self, arrays: Sequence[jax.Array]) -> jax.Array:

@@ -61,6 +61,9 @@ def scale_by_adafactor(
       multiply_by_parameter_scale: whether steps are relative to the layer's root mean square.
       min_scale: the least that this is taken to be, so that zeros can move.
       specs: only for use inside `shard_map`: the parameters' `in_specs`.
+
+    Examples:
+      >>> tx = optax.chain(jaxcomp.scale_by_adafactor(), optax.scale_by_learning_rate(1e-2))
     """
     _check(decay_rate=decay_rate, eps=eps, clipping_threshold=clipping_threshold)
     _check(1, max_decay=max_decay)

@@ -92,6 +92,9 @@ def plan_training(
         "layers/0" or "Block_1", and the layers of a stack.
       stacked: patterns for leaves whose first axis is a stack of blocks, unless Flax names it
         "layers".
+
+    Examples:
+      >>> plan = jaxcomp.memory.plan_training(params, optax.adam(1e-3), devices=8, sharded=True)
     """
     devices = whole_number("devices", devices, 1)
     gathered_blocks = whole_number("gathered_blocks", gathered_blocks, 0)

@@ -100,7 +100,7 @@ def backward(
     if t is not None and _lies_flat(x, d):
         halves = (each.reshape(d.size, 2, -1) for each in (x, cotangent))
         for_d, for_q_m, for_t = _flat_sums(*halves, d, q_m, t)
-        return jnp.where(jnp.abs(x) <= q_m, cotangent, 0), for_d, for_q_m, for_t
+        return jnp.where(jnp.abs(x.astype(jnp.float32)) <= q_m, cotangent, 0), for_d, for_q_m, for_t
     if t is not None:
         # No term depends on x where the cotangent is zero. Saying so stops XLA from keeping the
         # forward pass's logarithms and powers, which would double the memory for activations.
@@ -126,8 +126,8 @@ def _flat_sums(x: jax.Array, cotangent: jax.Array, *scalars: jax.Array) -> list[
     three terms, where five would write them, their logarithms and their powers in full.
     """
     d, q_m, t = (each.reshape(-1, 1, 1) for each in scalars)
-    _, *terms = gradient_terms(x, cotangent, 1 / d, q_m, t)
-    added = jax.lax.reduce(terms, [0.0] * 3, lambda a, b: [*map(jnp.add, a, b)], [1])
+    _, *terms = gradient_terms(jnp.where(cotangent == 0, 0, x), cotangent, 1 / d, q_m, t)
+    added = jax.lax.reduce(terms, [jnp.float32(0)] * 3, lambda a, b: [*map(jnp.add, a, b)], [1])
     return [term.sum(1).reshape(scalars[0].shape) for term in added]
 
 

@@ -3,13 +3,14 @@
 import jax
 import numpy as np
 import optax
+import pytest
 
 import jaxcomp
 from jaxcomp.numerics import learned_bits
 from jaxcomp.numerics.learned_reach import Spread
 from jaxcomp.numerics.stacking import Rows
 from jaxcomp.qat import scalars
-from pallas_kernels.fake_quant import reference
+from pallas_kernels.fake_quant import fake_quant, reference
 from tests.toys import assert_close, history, mlp, mlp_params, normal, regression_step
 
 X, SIZES = normal(0, 8, 5), (5, 33, 16, 16, 7, 3)
@@ -53,3 +54,13 @@ def test_the_default_optimizer_moves_stacks_as_it_moves_each_layer():
         )
     assert_close(ends[0][0], ends[1][0], 1e-5)
     assert_close(*(jax.tree.leaves(end[1].quantizer_state) for end in ends), 1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_halved_sums_take_64_bit_mode_and_skip_what_has_no_cotangent(size):
+    def gradients(x, cotangent):
+        return jax.vjp(lambda *scalars: fake_quant(x, *scalars), 0.1, 1.0, 0.9)[1](cotangent)
+
+    x, cotangent = np.float32([[0.5, np.nan, 2], [1, 0, 0]])[:, :size]
+    with jax.enable_x64():
+        assert_close(jax.jit(gradients)(x, cotangent), gradients(x[:1], cotangent[:1]), 1e-5)
