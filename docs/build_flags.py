@@ -42,7 +42,7 @@ def page() -> str:
         if name == "compress":
             flags = (set(commands[x]._option_string_actions) for x in ("quantize", name))
             others = ", ".join(f"`{flag}`" for flag in sorted(next(flags) - next(flags)))
-            parts[-1] += f" It takes the flags of `quantize`, but for {others}, and these."
+            parts[-1] += f" It takes these flags, and all of `quantize`'s except {others}."
             listed = [row for row in listed if row not in of_quantize]
         if name == "plan":
             parts[-1] += " It takes all the flags of both, and these."

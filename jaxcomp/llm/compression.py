@@ -235,7 +235,8 @@ class _Search:
         else:
             works = option("size", f"{math.ceil(self._bytes(least) / 1e5) / 10}MB")
         shape = described(least, ", with {},")
-        more = f", or {option('prune')} more of: {', '.join(others)}" if others else ""
+        more = f", or give {option('prune')} some of these as well: {', '.join(others)}"
+        more = f"{more}. It replaces the default, so name that too" if others else ""
         return (
             f"No shape of this model meets the budget. The smallest{shape} has "
             f"{self._share(least):.1%} of the blocks' parameters, in "

@@ -193,7 +193,7 @@ class TrainingOptions:
 
     keep: float | None = described(
         None,
-        "the share of the blocks' parameters that stays, such as 0.75",
+        "the share of the blocks' parameters that stays, such as 0.75, in place of a size",
         "SHARE",
         least=0,
         most=1,
@@ -293,8 +293,14 @@ class PlanOptions(TrainingOptions, JobOptions):
     """The options of `plan`. With any of `TrainingOptions`, it is of `compress`."""
 
     def __post_init__(self) -> None:
-        if self.compressing() is None:
-            super().__post_init__()
+        if self.compressing() is not None:
+            return
+        if self.size is not None and self.scheme is not None:
+            raise ValueError(
+                f"In quantize, {option('size')} does not go with {option('scheme')}. To plan "
+                f"compress, add {option('steps')}."
+            )
+        super().__post_init__()
 
     def compressing(self) -> CompressOptions | None:
         def is_given(name: str, default: object) -> bool:

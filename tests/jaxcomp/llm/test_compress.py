@@ -218,7 +218,7 @@ def test_the_sharded_gradient_is_that_of_the_plain_model(model, hosts, bits, tol
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"keep": 0.5}, r"MLPs 32 wide, has 78.6%.*keep=0.786, or `prune` more of: heads"),
+        ({"keep": 0.5}, r"MLPs 32 wide, has 78.6%.*keep=0.786, or .* as well: heads"),
         ({"keep": None, "size": "1KB"}, "Pass at least size='0.1MB'"),
         ({"keep": None}, "Give one budget"),
         ({"size": "1GB"}, "Give one budget"),
