@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.layers.matmul import LOOKUP, ROUTED, Product
+from jaxcomp.graph.layers.matmul import ROUTED, Product
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.numerics import catalog, quantized_array
 from jaxcomp.numerics.formats import Format
@@ -176,7 +176,7 @@ class Solver:
             if not np.isfinite(absmax := by_matrix.max(0)).all():
                 fallbacks.refuse_non_finite(named)
 
-        is_table = product.node.primitive == LOOKUP
+        is_table = product.is_lookup
         factors = None
         smooths = recipe.smooth > 0 and first.leaf not in self._unsmoothed and not is_table
         if smooths and product.is_plain:

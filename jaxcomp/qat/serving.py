@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxcomp.graph import paths
-from jaxcomp.graph.layers.matmul import LOOKUP
 from jaxcomp.graph.layers.weights import find_weights
 from jaxcomp.graph.paths import PyTree
 from jaxcomp.graph.placement import sharding_like
@@ -40,7 +39,7 @@ def from_scheme(
                 f"The blocks of {catalog.label(format_)} have {format_.block} inputs, which do not "
                 f"divide the {inputs} of {name}. Choose another scheme or size, or exclude it."
             )
-        if products[name].node.primitive == LOOKUP:
+        if products[name].is_lookup:
             format_ = dataclasses.replace(format_, inputs=None)
         found[name], absmax = _fitted(Layout(format_, rows), weight)
         check_finite(absmax, f"The weight {name}")

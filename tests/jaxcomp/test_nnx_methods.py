@@ -195,6 +195,30 @@ def test_a_cache_has_only_the_heads_that_are_left(tmp_path):
     assert small.attention.cached_key.shape == state["attention/cached_key"].shape == (2, 3, 2, 3)
 
 
+def test_a_model_whose_inputs_are_rounded_decodes_in_another_mode():
+    class Switched(Decoder):
+        def __call__(self, tokens):
+            return super().__call__(tokens, self.attention.decode)
+
+    tokens = np.random.default_rng(0).integers(11, size=(2, 3), dtype=np.int32)
+    model = jaxcomp.nnx.fake_quantize(Switched(), tokens, **COARSE)
+    expected, model.attention.decode = model(tokens), True
+    model.attention.init_cache((2, 3, 8))
+    assert_close(jnp.concatenate([model(token[:, None]) for token in tokens.T], 1), expected)
+
+
+def test_a_call_that_sets_a_plain_attribute_is_exported(tmp_path):
+    class Noting(AutoEncoder):
+        def __call__(self, x):
+            self.width = x.shape[-1]
+            return super().__call__(x)
+
+    jaxcomp.nnx.export(tmp_path / "model", module := Noting(), X)
+    assert_close(
+        jax.export.deserialize(bytearray((tmp_path / "model").read_bytes())).call(X), module(X)
+    )
+
+
 def test_geta_trains_adapters_and_bits_on_a_frozen_base():
     rngs = nnx.Rngs(0)
     layers = (nnx.LoRALinear(*sizes, lora_rank=2, rngs=rngs) for sizes in ((6, 8), (8, 4)))

@@ -9,6 +9,10 @@ import numpy as np
 
 from jaxcomp.checkpoint.onnx.builder import Builder, code_of, ints
 
+# Without VNNI, x86 adds two products of uint8 and int8 in 16 bits. Its kernels for uint8 weights
+# are slower, and exact.
+_NEVER_SATURATES = 64
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Codes:
@@ -58,12 +62,15 @@ class Codes:
         else:
             options = {"axis": axes[0]} if axes else {}
             first = tuple(np.s_[:] if i in axes else 0 for i in range(codes.ndim))  # type: ignore[misc]
+        zero = self.zero[first]
+        if meets_integers and codes.dtype == np.int8 and abs(self.codes).max() > _NEVER_SATURATES:
+            codes, zero = (x.astype(np.int8).view(np.uint8) ^ np.uint8(128) for x in (codes, zero))
         name, dtype = graph.constant(codes), codes.dtype
         if meets_integers and dtype == jnp.int4:  # Integer kernels read bytes.
             name, dtype = graph("Cast", name, to=code_of(np.int8)), np.dtype(np.int8)
         # ONNX Runtime may rewrite a weight with its zero point, and fails if another shares that.
-        zero = graph.constant(self.zero[first].astype(dtype), owner=name)
-        return graph("DequantizeLinear", name, self.scale[first], zero, **options)
+        own = graph.constant(zero.astype(dtype), owner=name)
+        return graph("DequantizeLinear", name, self.scale[first], own, **options)
 
     def _stored(self) -> np.ndarray:
         reach = max(max(int(x.max()), -1 - int(x.min())) for x in (self.codes, self.zero))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from onnx import helper
 
 from jaxcomp.checkpoint.onnx import layer_rules, math_rules, quantizers, runtime, shape_rules
 from jaxcomp.checkpoint.onnx.builder import declared, stored
+from jaxcomp.checkpoint.onnx.calibration import calibrate
 from jaxcomp.checkpoint.onnx.convert import Converter, constant
 from jaxcomp.checkpoint.onnx.tensors import Tensor
 from jaxcomp.checkpoint.signature import Signature
@@ -27,6 +29,7 @@ from jaxcomp.numerics.quantized_array import QuantizedArray
 _RULES = math_rules.RULES | shape_rules.RULES | layer_rules.RULES
 _OPSET, _IR_VERSION = 21, 10  # The first with int4, and with scales for blocks.
 _MOST_BYTES = (1 << 31) - (1 << 24)
+_WIDENED = np.float16, jax.numpy.bfloat16
 # A share of the output's size. A difference in the last bit can move an input by a whole step.
 _WITH_INPUTS = 0.15
 
@@ -40,7 +43,7 @@ def serialized(
     """Returns the file's contents, once ONNX Runtime has run them. `params` are packed."""
     weights, scalars = model.split(params)
     leaves, packed = paths.flatten(weights), paths.packed(weights)
-    if (size := sum(getattr(x, "nbytes", 0) for x in leaves.values())) > _MOST_BYTES:
+    if (size := sum(map(_bytes, leaves.values()))) > _MOST_BYTES:
         raise ValueError(f"An ONNX file holds 2 GiB, and these weights take {size / 2**30:.2f}.")
     given = [_tensor(name, leaf) for name, leaf in leaves.items()]
     grids = {
@@ -66,7 +69,7 @@ def serialized(
     names = [each.name for each in result.graph.input]
     if calibration is not None:
         state = signature.example[-1:] if signature.state else ()
-        runtime.round_outputs(result, (_feed(names, (*batch, *state)) for batch in calibration))
+        calibrate(result, [_feed(names, (*batch, *state)) for batch in calibration])
 
     def original(params: PyTree, *args: Any) -> Any:
         return dataclasses.replace(signature, per_example=False).on(model, params)(*args)
@@ -80,6 +83,14 @@ def serialized(
         hint = " Does the calibration cover the example?" * (calibration is not None)
         raise RuntimeError(f"In ONNX Runtime {problem}, so no file was written.{hint}")
     return result.SerializeToString()
+
+
+def _bytes(leaf: Any) -> int:
+    """Those that a leaf takes in the file, where codes have 4, 8 or 16 bits."""
+    if not isinstance(leaf, QuantizedArray):
+        return getattr(leaf, "nbytes", 0) * (1 + (jax.typeof(leaf).dtype in _WIDENED))
+    bits = max(1 << (leaf.bits - 1).bit_length(), 4)
+    return math.prod(leaf.shape) * bits // 8 + 5 * leaf.scale.size
 
 
 def _difference(expected: list[Any], actual: list[np.ndarray], tolerance: float) -> str | None:

@@ -151,6 +151,11 @@ class Product:
         return self.node.primitive == DENSE and not self.stacked
 
     @property
+    def is_lookup(self) -> bool:
+        """Whether it is an embedding, whose input is indices and cannot be rounded or smoothed."""
+        return self.node.primitive == LOOKUP
+
+    @property
     def is_routed(self) -> bool:
         """Whether each token goes to only some matrices of the stack."""
         return self.node.primitive in (RAGGED, ROUTED)

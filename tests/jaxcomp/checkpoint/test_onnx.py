@@ -31,7 +31,6 @@ def session(path, optimized=None):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.optimized_model_filepath = str(optimized or "")
-    options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(str(path), options)
 
 
@@ -52,6 +51,7 @@ def operators(path):
 def bits(path):
     """Of the integer matrices in a file."""
     sizes = {onnx.TensorProto.INT4: 4, onnx.TensorProto.INT8: 8, onnx.TensorProto.INT16: 16}
+    sizes[onnx.TensorProto.UINT8] = 8
     arrays = onnx.load(str(path)).graph.initializer
     return {sizes[x.data_type] for x in arrays if x.data_type in sizes and len(x.dims) > 1}
 
@@ -195,6 +195,39 @@ def test_layers_of_one_shape_that_fill_eight_bits(tmp_path):
     pair = jaxcomp.fake_quantize(apply, params, X, weights=eight, activations=eight)
     jaxcomp.export(path := tmp_path / "model.onnx", *pair, X)
     assert distance(run(path, X), pair[0](pair[1], X)) < 0.01
+
+
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_fused_kernels_do_not_saturate_on_high_inputs(tmp_path, is_calibrated):
+    def apply(p, x):
+        return jax.nn.relu((x @ p["first"]) ** 4) @ p["second"]
+
+    params = {"first": 1 + normal(0, 64, 32) / 9, "second": normal(1, 32, 16)}
+    x, path = 1 + normal(2, 256, 64) / 9, tmp_path / "model.onnx"
+    x = (
+        x * np.float32(0.6 + 0.4 * (np.arange(256) < 2))[:, None]
+    )  # Few rows give a high hidden value.
+    eight = jaxcomp.LearnedBits(8)
+    model, params = jaxcomp.fake_quantize(apply, params, x, weights=eight, activations=eight)
+    jaxcomp.export(path, model, params, x, calibration=[(x,)] if is_calibrated else None)
+    assert distance(run(path, x[2:]), model(params, x[2:])) < 0.01
+    types = {x.dims[0]: x.data_type for x in onnx.load(path).graph.initializer if len(x.dims) == 2}
+    unsigned, signed = onnx.TensorProto.UINT8, onnx.TensorProto.INT8
+    assert types == {64: unsigned, 32: signed if is_calibrated else unsigned}
+
+
+def test_an_integer_output_is_checked_though_large_floats_hide_it(tmp_path, monkeypatch):
+    run = onnxruntime.InferenceSession.run
+
+    def wrong(*arguments):
+        floats, integers = run(*arguments)
+        return [floats, integers + 1]
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", wrong)
+    with pytest.raises(RuntimeError, match="integers differ"):
+        jaxcomp.export(
+            tmp_path / "model.onnx", lambda w, x: (x * w, x.argmax(1)), jnp.float32(1e6), X
+        )
 
 
 def test_the_runtime_fuses_every_convolution_given_calibration(tmp_path):

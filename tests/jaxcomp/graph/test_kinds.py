@@ -127,6 +127,16 @@ def test_an_untied_table_is_quantized_and_counts_in_a_budget_of_bytes():
     assert (summary.layers[0].kind, summary.layers[0].macs) == ("embedding", 0)
 
 
+def test_experts_that_an_input_picks_out_of_a_stack_are_no_table():
+    def apply(params, x, choice):
+        return jnp.einsum("bi,bio->bo", x, params["experts"][choice]) @ params["head"]
+
+    params, inputs = {"experts": normal(0, 4, 6, 8), "head": normal(1, 8, 2)}, normal(2, 3, 6)
+    choice = np.int32([0, 3, 1])
+    _, own = jaxcomp.pack(*jaxcomp.fake_quantize(apply, params, inputs, choice))
+    assert [*paths.packed(own)] == ["model/head"]
+
+
 def test_the_summary_counts_work_that_stays_float():
     fixed = normal(3, 5, 7)
 
