@@ -32,7 +32,7 @@ def export(
     calibration: Iterable[tuple[Any, ...]] | None = None,
     embed_weights: bool | None = None,
 ) -> dict[str, np.ndarray] | None:
-    """Writes one file that holds the program and its weights, which stay quantized.
+    """Writes one file that holds the program and its weights. Packed weights stay packed.
 
     A name that ends in ".onnx" gives ONNX, which is run and compared with the model first. Any
     other gives StableHLO for CPU, CUDA and TPU. To run that, JAX is all that is needed:

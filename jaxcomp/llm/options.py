@@ -85,7 +85,11 @@ class JobOptions(CommonOptions, RecipeOptions):
         "SIZE",
     )
     bits: float | None = described(
-        None, "or this many bits for a quantized weight, scales included", "B", least=1, most=16
+        None,
+        "in place of a size, the mean bits of a quantized weight, scales included",
+        "B",
+        least=1,
+        most=16,
     )
     embedding: bool | None = described(
         None, "quantize the embedding and lm_head too (default: on for gguf)"

@@ -53,8 +53,9 @@ def geta(
       steps: the length of the run, in updates applied. Later steps go on cooling down.
       sparsity: the share of groups to zero, rounded down to whole groups. The default is 0.5.
       macs: in place of `sparsity`, the most that may remain of the MACs, as a share.
-      bops: or of the float model's bit operations. Channels and bits compete for this budget.
-      bytes: or of its size, after `shrink` and `pack`. They compete for this one too.
+      bops: in place of `sparsity`, the most that may remain of the float model's bit operations,
+        as a share. Channels and bits compete for this budget.
+      bytes: the same for the float model's bytes, after `shrink` and `pack`.
       multiple_of: pruned layers keep a multiple of this many channels. Groups then go in blocks,
         until the target is met or passed.
       max_pruned: the largest share of its channels that any layer may lose.
