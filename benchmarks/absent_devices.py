@@ -16,6 +16,7 @@ platform_name: "CUDA" device_description_str: "{name}"
 """
 GPUS = {
     "h100": ("NVIDIA H100", "major: 9 feature_extension: ACCELERATED_FEATURES", 232448, 132),
+    "b200": ("NVIDIA B200", "major: 10 feature_extension: ACCELERATED_FEATURES", 232448, 148),
     "a100": ("NVIDIA A100", "major: 8", 166912, 108),
     "l4": ("NVIDIA L4", "major: 8 minor: 9", 101376, 58),
 }

@@ -12,6 +12,7 @@ its outputs and temporaries. Activations come from the host, so their number cha
 import argparse
 import functools
 import math
+import re
 import sys
 import tempfile
 import time
@@ -178,6 +179,9 @@ def main() -> None:
     for stage in STAGES.values():
         sizes = " | ".join(f"{stage[key] / 2**30:.3f}" for key in ("alive", "made", "peak"))
         print(f"| {stage['name']} | {sizes} | {stage['seconds']:.1f} |")
+    texts = "".join(stage["compiled"].as_text() for stage in STAGES.values())
+    calls = re.findall(r'custom_call_target="[^"]*(?:triton|mosaic_gpu|tpu_custom_call).*', texts)
+    print(f"The stages call the GPTQ kernel in {sum('gptq_block' in x for x in calls)} places.")
     planned, peak = planner.make(work), max(stage["peak"] for stage in STAGES.values())
     on_device = {term.name: term.bytes for term in planned.terms if term.place == "device"}
     del on_device["cached activations"]

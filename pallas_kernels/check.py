@@ -1,85 +1,111 @@
-"""Runs kernels beside their references, and measures the difference and the time."""
+"""Runs kernels beside their references on the default device, and tunes their tile sizes."""
 
+import dataclasses
 import functools
-import statistics
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from pallas_kernels import backend, cases
-from pallas_kernels.backend import Implementation
-
-_ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 5, 0.02, 50
+from pallas_kernels import cases, devices, timing
+from pallas_kernels.kernel import Case, Kernel
+from pallas_kernels.trial import Trial
 
 
-class Result(NamedTuple):
-    """`fault` is empty if the kernel agrees. The rest is None if it did not run."""
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One kernel on one case. Only a working size on an accelerator has times.
 
+    Attributes:
+        kernel: With the best tile sizes, and with `gains` as measured.
+        fault: Empty if it agrees with the reference.
+        error: None if it did not run.
+        float_seconds: Those of a product with weights that were never quantized.
+        limit_seconds: The least that the device's memory and arithmetic allow.
+        untried: How many tile sizes there was no time for.
+    """
+
+    case: Case
+    kernel: Kernel
     fault: str
     error: float | None = None
-    kernel_seconds: float | None = None
+    seconds: float | None = None
     reference_seconds: float | None = None
+    float_seconds: float | None = None
+    limit_seconds: float | None = None
+    untried: int = 0
 
 
-def select() -> tuple[list[tuple[cases.Case, Implementation]], list[str]]:
-    """Returns what the first device can check, and notes on what it cannot."""
-    device = jax.local_devices()[0]
-    if device.platform in ("gpu", "tpu"):
-        obstacle = backend.device_obstacle(device)
-        if not obstacle:
-            return [(case, device.platform) for case in (*cases.working(), *cases.awkward())], []
-    else:
-        obstacle = "JAX sees no GPU or TPU"
-    notes = [
-        f"Kernels run in the Pallas interpreter, whose times say nothing of theirs: {obstacle}."
-    ]
-    interpreters: list[Implementation] = ["gpu_interpret", "tpu_interpret"]
-    if obstacle := backend.triton_obstacle():
-        notes.append(f"The GPU kernels are not checked: {obstacle}.")
-        interpreters.remove("gpu_interpret")
-    return [(case, each) for each in interpreters for case in cases.awkward()], notes
+def on_device(case: Case, device: Any) -> Kernel | None:
+    """The kernel that a call would take there if it were forced."""
+    own = (each for each in case.kernels() if each.platform == device.platform)
+    return next((each for each in own if not each.obstacle_on(device)), None)
 
 
-def run(case: cases.Case, implementation: Implementation) -> Result:
+def obstacle(device: Any) -> str | None:
+    """Why no kernel runs on this device, if none does."""
+    own = [each for each in cases.AWKWARD[0].kernels() if each.platform == device.platform]
+    reasons = [each.obstacle_on(device) for each in own]
+    return None if None in reasons else "; ".join(map(str, reasons)) or "JAX sees no GPU or TPU"
+
+
+def interpreted() -> Iterator[Result]:
+    """Checks every kernel that this JAX has, in the Pallas interpreter."""
+    for case in cases.AWKWARD:
+        trial = functools.cache(functools.partial(Trial, case))
+        for kernel in case.kernels():
+            if not (kernel.obstacle or devices.jax_obstacle(kernel.backend)):
+                yield _compared(case, dataclasses.replace(kernel, interpret=True), trial)[0]
+
+
+def measured(device: Any, limits: timing.Limits, deadline: float) -> Iterator[Result]:
+    """Checks the device's kernels, and tunes each for its share of the time until `deadline`."""
+    for case in cases.AWKWARD:
+        if kernel := on_device(case, device):
+            yield _compared(case, kernel, functools.partial(Trial, case))[0]
+    working = [(case, kernel) for case in cases.WORKING if (kernel := on_device(case, device))]
+    for done, (case, kernel) in enumerate(working):
+        share = (deadline - time.monotonic()) / (len(working) - done)
+        yield _tuned(case, kernel, limits, time.monotonic() + share)
+
+
+def _compared(case: Case, kernel: Kernel, trial: Callable[[], Trial]) -> tuple[Result, Any]:
+    """Returns the result, and the kernel's program if it agrees."""
     try:
-        operands = jax.jit(case.operands)(jax.random.key(0))
-        calls = [
-            functools.partial(jax.jit(functools.partial(case.call, implementation=each)), *operands)
-            for each in (implementation, "reference")
-        ]
-        results = (jax.jit(case.values)(call(), *operands) for call in calls)
-        error = float(_distance(*results))
-        fault = "" if error <= case.tolerance else f"differs by more than {case.tolerance:g}"
-        return Result(fault, error, *map(_seconds, calls))
-    except Exception as error:  # Whatever one kernel raises is a finding, and the others still run.
-        return Result(f"{type(error).__name__}: {error}")
+        error = trial().error(program := trial().program(kernel))
+    except (
+        Exception
+    ) as raised:  # Whatever one kernel raises is a finding, and the others still run.
+        return Result(case, kernel, f"{type(raised).__name__}: {raised}"), None
+    fault = trial().fault(error)
+    return Result(case, kernel, fault, error), None if fault else program
 
 
-@jax.jit
-def _distance(result: Any, expected: Any) -> jax.Array:
-    """The largest, over outputs, of the difference's norm as a share of the reference's."""
-
-    def relative(a: jax.Array, b: jax.Array) -> jax.Array:
-        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        return jnp.sqrt(jnp.square(a - b).sum() / jnp.square(b).sum())
-
-    distances = jnp.stack(jax.tree.leaves(jax.tree.map(relative, result, expected)))
-    return jnp.where(jnp.isnan(distances), jnp.inf, distances).max()
-
-
-def _seconds(call: Callable[[], Any]) -> float:
-    """The median time of a call. Calls are queued, so that the device does not wait for Python."""
-
-    def each(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            result = call()
-        jax.block_until_ready(result)
-        return (time.perf_counter() - start) / count
-
-    count = int(np.clip(_ROUND_SECONDS / each(1), 1, _MOST_CALLS))
-    return statistics.median(each(count) for _ in range(_ROUNDS))
+def _tuned(case: Case, kernel: Kernel, limits: timing.Limits, deadline: float) -> Result:
+    trial = functools.cache(functools.partial(Trial, case))
+    best, program = _compared(case, kernel, trial)
+    if program is None:
+        return dataclasses.replace(best, kernel=dataclasses.replace(kernel, gains=False))
+    least, waiting = timing.seconds(program), [*kernel.other_tiles]
+    while waiting and time.monotonic() < deadline:
+        other = dataclasses.replace(kernel, tiles=waiting.pop(0))
+        result, program = _compared(case, other, trial)
+        if program is None and result.error is not None:  # A size may not fit, but never be wrong.
+            return dataclasses.replace(result, kernel=dataclasses.replace(other, gains=False))
+        if program is not None and (seconds := timing.seconds(program)) < least:
+            best, least = result, seconds
+    operands, reference = trial().operands, timing.seconds(trial().reference)
+    unquantized = None
+    if plain := case.in_float(*operands):
+        unquantized = timing.seconds(functools.partial(jax.jit(plain[0]), *plain[1:]))
+    moved = case.bytes_moved(operands, jax.eval_shape(trial().reference))
+    return dataclasses.replace(
+        best,
+        kernel=dataclasses.replace(best.kernel, gains=least < reference),
+        seconds=least,
+        reference_seconds=reference,
+        float_seconds=unquantized,
+        limit_seconds=limits.seconds(moved, case.flops),
+        untried=len(waiting),
+    )

@@ -53,6 +53,11 @@ class Grid:
             raise ValueError(f"A floating grid has 4 or 8 bits, not {self.bits}.")
 
     @property
+    def name(self) -> str:
+        """Such as "int4", "fp8" or "iq4"."""
+        return f"{'iq' if self.levels else 'fp' if self.floating else 'int'}{self.bits}"
+
+    @property
     def low(self) -> float:
         if self.levels is not None:
             return float(self.levels[0])
@@ -88,6 +93,22 @@ class Grid:
         _, least_normal, steps = _FLOATS[self.bits]
         power = jax.lax.bitcast_convert_type(exponent, jnp.float32)
         return jnp.maximum(power, least_normal) / steps
+
+    def decode(self, stored: jax.Array) -> jax.Array:
+        """Returns the float32 code for each int32 below 2 ** bits. FP8's NaN becomes 480."""
+        if self.levels is not None:
+            found = jnp.full(stored.shape, self.low, jnp.float32)
+            for index, level in enumerate(self.levels[1:], 1):
+                found = jnp.where(stored == index, float(level), found)
+            return found
+        if not self.floating:
+            return stored.astype(jnp.float32) + self.low
+        (_, least_normal, steps), sign = _FLOATS[self.bits], 2 ** (self.bits - 1)
+        # Moved to a float32's exponent and fraction, all but the subnormal codes are right.
+        bits = (stored & (sign - 1)) * (2**23 // steps) + np.float32(least_normal / 2).view("i4")
+        normal = jax.lax.bitcast_convert_type(bits, jnp.float32)
+        size = jnp.minimum(normal, 2 * normal - least_normal)
+        return jnp.where(stored >= sign, -size, size)
 
     def encode(
         self, value: jax.Array, scale: jax.Array, zero: jax.Array, rint: Rounding = jnp.rint

@@ -124,8 +124,8 @@ def per_shard(function: Callable[..., Any], out_specs: Any, *operands: Any) -> A
     """Calls `function` on each device's shards of the operands, which stay where they are."""
     mesh = mesh_of(*jax.tree.leaves(operands))
     axes = _free_axes(mesh)
-    if not axes:
-        return function(*operands)
+    if not axes:  # A Mosaic GPU kernel's results do not say that they vary.
+        return jax.tree.map(lambda x: _vary(x, _varying(operands)), function(*operands))
     in_specs = jax.tree.map(spec_of, operands)
     results = jax.shard_map(
         function,

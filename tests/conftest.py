@@ -47,7 +47,7 @@ def optimization(request):
 def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu_interpret" in item.name:
-            item.add_marker("triton")
+            item.add_marker("gpu_kernels")
         if item.path.stem in UNOPTIMIZED:
             item.add_marker("unoptimized")
 
@@ -59,7 +59,5 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("triton") and not needs.TRITON:
-        pytest.skip(f"JAX {jax.__version__} has no Triton back end")
     if item.get_closest_marker("nnx"):
         needs.nnx()

@@ -4,7 +4,8 @@ import importlib.util
 
 import pytest
 
-TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+_HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+GPU_BACKEND = "triton" if _HAS_TRITON else "mosaic_gpu"
 
 
 def nnx():

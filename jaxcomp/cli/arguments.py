@@ -20,7 +20,7 @@ COMMANDS = {
     "plan": "Work out the memory, disk and time of quantize or compress, from config.json.",
     "evaluate": "Measure models' perplexity, and their KL divergence from a reference.",
     "generate": "Answer or continue a prompt.",
-    "kernels": "Check each Pallas kernel against its reference on this machine, and time both.",
+    "kernels": "Check each Pallas kernel against its reference on this machine, and tune it.",
 }
 
 
@@ -30,7 +30,7 @@ def parser() -> argparse.ArgumentParser:
     )
     root.add_argument("--version", action="version", version=f"jaxcomp {jaxcomp.__version__}")
     commands = root.add_subparsers(dest="command", required=True)
-    quantize, compress, plan, evaluate, generate, _ = (
+    quantize, compress, plan, evaluate, generate, kernels = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in COMMANDS.items()
     )
@@ -67,6 +67,7 @@ def parser() -> argparse.ArgumentParser:
 
     generate.add_argument("--prompt", required=True, metavar="TEXT", help="what the user says")
     _add_options(generate, options.GenerateOptions)
+    kernels.add_argument("--json", action="store_true", help=_JSON)
     return root
 
 

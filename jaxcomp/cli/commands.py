@@ -69,7 +69,7 @@ def _generate(args: argparse.Namespace) -> str:
 def _kernels(args: argparse.Namespace) -> str:
     from jaxcomp.cli import kernels  # No other command needs every kernel.
 
-    return kernels.run()
+    return kernels.run(args.json)
 
 
 def _show(result: str) -> None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from pallas_kernels import backend, sharding
 from pallas_kernels.backend import Implementation
 from pallas_kernels.bucket_codes import reference
+from pallas_kernels.bucket_codes.case import Case
 from pallas_kernels.bucket_codes.reference import BUCKET
 
 BITS = range(2, 9)
@@ -37,7 +38,9 @@ def encode(
     if values.shape[1:] != (BUCKET,):
         raise ValueError(f"encode takes [n, {BUCKET}] values, not {list(values.shape)}.")
     seed = jax.random.bits(key, (2,), jnp.uint32)
-    return _run(reference.encode, implementation, values, levels, seed)
+    return _run(
+        Case("encode", len(values), reference.bits_of(levels)), implementation, values, levels, seed
+    )
 
 
 def decode(
@@ -55,7 +58,9 @@ def decode(
             f"For these norms and levels, decode takes uint32{list(expected)} words, not "
             f"{words.dtype}{list(words.shape)}."
         )
-    return _run(reference.decode, implementation, words, norms, levels)
+    return _run(
+        Case("decode", len(words), reference.bits_of(levels)), implementation, words, norms, levels
+    )
 
 
 def _checked(levels: jax.Array) -> jax.Array:
@@ -65,13 +70,14 @@ def _checked(levels: jax.Array) -> jax.Array:
     return levels
 
 
-def _run(op: Callable[..., Any], implementation: Implementation | None, *operands: Any) -> Any:
+def _run(case: Case, implementation: Implementation | None, *operands: Any) -> Any:
     obstacle = None
-    if not 0 < len(operands[0]) * BUCKET < 2**31:
-        obstacle = f"the kernels take 1 to 2**24 - 1 buckets, not {len(operands[0])}"
+    if not 0 < case.buckets * BUCKET < 2**31:
+        obstacle = f"the kernels take 1 to 2**24 - 1 buckets, not {case.buckets}"
     elif any(map(sharding.axes_of, operands)):
         obstacle = "the buckets are sharded; call the op inside jax.shard_map"
-    chosen = backend.choose(implementation, *operands, obstacle=obstacle)
+    chosen = backend.choose(implementation, case, *operands, obstacle=obstacle)
+    op = getattr(reference, case.direction)
     return backend.run(chosen, op, _launch, *sharding.vary_together(*operands))
 
 

@@ -13,28 +13,31 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import sharding
-from pallas_kernels.bucket_codes import reference, tiles
+from pallas_kernels.bucket_codes import reference, runs
+from pallas_kernels.bucket_codes.case import Tiles
 from pallas_kernels.bucket_codes.reference import BUCKET
 
-BLOCK_BUCKETS = 512
-
-Interpret = bool | pltpu.InterpretParams
 _ZERO = np.int32(0)  # A Python 0 is int64 in x64 mode, which the TPU compiler refuses.
-_VALUES = pl.BlockSpec((BLOCK_BUCKETS, BUCKET), lambda i: (i, _ZERO))
+
+
+def _values(tiles: Tiles) -> pl.BlockSpec:
+    return pl.BlockSpec((tiles.buckets, BUCKET), lambda i: (i, _ZERO))
 
 
 def _scalars(array: jax.Array) -> pl.BlockSpec:
     return pl.BlockSpec(array.shape, lambda i: (_ZERO,), memory_space=pltpu.SMEM)
 
 
-def _rows(count: int) -> pl.BlockSpec:
-    return pl.BlockSpec((count, BLOCK_BUCKETS), lambda i: (_ZERO, i))
+def _rows(count: int, tiles: Tiles) -> pl.BlockSpec:
+    return pl.BlockSpec((count, tiles.buckets), lambda i: (_ZERO, i))
 
 
-def _call(kernel: Callable[..., None], count: int, interpret: Interpret, **layout: Any) -> Any:
+def _call(
+    kernel: Callable[..., None], count: int, tiles: Tiles, interpret: Any, **layout: Any
+) -> Any:
     return pl.pallas_call(
         kernel,
-        grid=(pl.cdiv(count, BLOCK_BUCKETS),),
+        grid=(pl.cdiv(count, tiles.buckets),),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",)),
         interpret=interpret,
         name=kernel.__name__,
@@ -43,42 +46,45 @@ def _call(kernel: Callable[..., None], count: int, interpret: Interpret, **layou
 
 
 def encode(
-    values: jax.Array, levels: jax.Array, seed: jax.Array, *, interpret: Interpret = False
+    values: jax.Array, levels: jax.Array, seed: jax.Array, *, tiles: Tiles, interpret: Any
 ) -> tuple[jax.Array, jax.Array]:
     """`reference.encode`, as one kernel."""
-    count, width = len(values), tiles.RUNS * reference.bits_of(levels)
+    count, width = len(values), runs.RUNS * reference.bits_of(levels)
 
     def bucket_encode(values: Any, levels: Any, seed: Any, words: Any, norms: Any) -> None:
-        runs = jnp.split(values[...].T, tiles.RUNS)
-        norms[...] = norm = tiles.norm_of(runs)
-        first = pl.program_id(0) * BLOCK_BUCKETS
-        for place, word in enumerate(tiles.words_of(runs, norm, first, levels, seed)):
-            words[place : place + 1, :] = word
+        parts = jnp.split(values[...].T, runs.RUNS)
+        norms[...] = norm = runs.largest(parts).max(0, keepdims=True)
+        first = pl.program_id(0) * tiles.buckets
+        for place, word in enumerate(runs.words_of(parts, norm, first, levels, seed)):
+            words[place : place + 1, :] = word.sum(0, jnp.int32, keepdims=True)
 
     results = [
         sharding.result_like(values, (width, count), jnp.int32),
         sharding.result_like(values, (1, count), jnp.float32),
     ]
     specs = {
-        "in_specs": [_VALUES, _scalars(levels), _scalars(seed)],
-        "out_specs": [_rows(width), _rows(1)],
+        "in_specs": [_values(tiles), _scalars(levels), _scalars(seed)],
+        "out_specs": [_rows(width, tiles), _rows(1, tiles)],
     }
-    call = _call(bucket_encode, count, interpret, out_shape=results, **specs)
+    call = _call(bucket_encode, count, tiles, interpret, out_shape=results, **specs)
     words, norms = call(values, levels, seed)
     return words.T.view(jnp.uint32), norms[0]
 
 
 def decode(
-    words: jax.Array, norms: jax.Array, levels: jax.Array, *, interpret: Interpret = False
+    words: jax.Array, norms: jax.Array, levels: jax.Array, *, tiles: Tiles, interpret: Any
 ) -> jax.Array:
     """`reference.decode`, as one kernel."""
     count, width = words.shape
 
     def bucket_decode(words: Any, norms: Any, levels: Any, values: Any) -> None:
-        runs = tiles.runs_of(lambda place: words[place : place + 1, :], norms[...], levels)
-        values[...] = jnp.concat([*runs]).T
+        parts = runs.runs_of(lambda place: words[place : place + 1, :], norms[...], levels)
+        values[...] = jnp.concat([*parts]).T
 
     result = sharding.result_like(words, (count, BUCKET), jnp.float32)
-    specs = {"in_specs": [_rows(width), _rows(1), _scalars(levels)], "out_specs": _VALUES}
-    call = _call(bucket_decode, count, interpret, out_shape=result, **specs)
+    specs = {
+        "in_specs": [_rows(width, tiles), _rows(1, tiles), _scalars(levels)],
+        "out_specs": _values(tiles),
+    }
+    call = _call(bucket_decode, count, tiles, interpret, out_shape=result, **specs)
     return call(words.view(jnp.int32).T, norms[None], levels)

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_kernels import backend, sharding
-from pallas_kernels.backend import Backend, Implementation
+from pallas_kernels.backend import Implementation
 from pallas_kernels.fake_quant import reference
+from pallas_kernels.fake_quant.case import Case
+from pallas_kernels.kernel import Kernel
 
 Ends = reference.Ends | None  # None stands for the symmetric grid.
 
@@ -80,8 +82,10 @@ def _apply(ends: Ends, implementation: Any, x: ArrayLike, **given: ArrayLike | N
     scalars = [_scalar(name, value, x) for name, value in given.items() if value is not None]
     shape = jnp.broadcast_shapes(*(scalar.shape for scalar in scalars))
     scalars = [sharding.broadcast_beside(x, scalar, shape) for scalar in scalars]
-    chosen = backend.choose(implementation, x, *scalars, obstacle=_obstacle(x, scalars[0]))
     absent = [None] * (len(given) - len(scalars))  # Only the last scalar is optional.
+    per: Any = "tensor" if scalars[0].size == 1 else "row" if shape[-1] == 1 else "channel"
+    case = Case(x.shape, x.dtype.name, per, ends, is_full=not absent)
+    chosen = backend.choose(implementation, case, x, *scalars, obstacle=_obstacle(x, scalars[0]))
     return _op(chosen, ends, *sharding.vary_together(x, *scalars), *absent)
 
 
@@ -129,22 +133,24 @@ def _launch_backward(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _op(chosen: Backend, ends: Ends, *operands: Any) -> jax.Array:
-    if ends:
-        return backend.run(chosen, reference.lsq_forward, _launch_forward, *operands, ends=ends)
-    return backend.run(chosen, reference.forward, _launch_forward, *operands)
+def _op(chosen: Kernel | None, ends: Ends, *operands: Any) -> jax.Array:
+    forward, _, options = reference.passes(ends)
+    return backend.run(chosen, forward, _launch_forward, *operands, **options)
 
 
-def _forward(chosen: Backend, ends: Ends, *operands: Any) -> tuple[jax.Array, tuple[Any, ...]]:
+def _forward(
+    chosen: Kernel | None, ends: Ends, *operands: Any
+) -> tuple[jax.Array, tuple[Any, ...]]:
     # Through the op itself, so that a second derivative also passes straight through.
     return _op(chosen, ends, *operands), operands
 
 
-def _backward(chosen: Backend, ends: Ends, saved: tuple[Any, ...], cotangent: jax.Array) -> Any:
+def _backward(
+    chosen: Kernel | None, ends: Ends, saved: tuple[Any, ...], cotangent: jax.Array
+) -> Any:
+    _, backward, options = reference.passes(ends)
     operands = saved[0], cotangent, *saved[1:]
-    if ends:
-        return backend.run(chosen, reference.lsq_backward, _launch_backward, *operands, ends=ends)
-    return backend.run(chosen, reference.backward, _launch_backward, *operands)
+    return backend.run(chosen, backward, _launch_backward, *operands, **options)
 
 
 _op.defvjp(_forward, _backward)

@@ -2,16 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.fake_quant import reference
+from pallas_kernels.fake_quant.case import Tiles
 from pallas_kernels.fake_quant.reference import Ends, Gradients, LsqGradients
 
 Body = Callable[..., Sequence[Array | None]]
-Interpret = TypeVar("Interpret", contravariant=True)
 
 
 def is_per_row(scalar: Array) -> bool:
@@ -19,7 +19,7 @@ def is_per_row(scalar: Array) -> bool:
     return scalar.size > 1 and scalar.shape[-1] == 1
 
 
-class MapBlocks(Protocol[Interpret]):
+class MapBlocks(Protocol):
     """Runs `body(*tensors, *scalars)` on each block of the tensors, in one kernel called `name`.
 
     `body` returns a block of the result, and then `sums` terms of that shape. The kernel returns
@@ -33,13 +33,17 @@ class MapBlocks(Protocol[Interpret]):
         tensors: Sequence[Array],
         scalars: Sequence[Array | None],
         sums: int,
-        interpret: Interpret | bool,
+        *,
+        tiles: Tiles,
+        interpret: bool,
     ) -> list[Array]: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Passes(Generic[Interpret]):
+class Passes:
     """Each method is the function of that name in `reference`, as one kernel.
+
+    Its `launch` is `tiles=` and `interpret=`.
 
     Attributes:
         map_blocks: The back end's `pallas_call`.
@@ -47,7 +51,7 @@ class Passes(Generic[Interpret]):
         clipping_drops_nan: Whether the back end's minimum and maximum ignore a NaN.
     """
 
-    map_blocks: MapBlocks[Interpret]
+    map_blocks: MapBlocks
     round_: reference.Round = jnp.rint
     clipping_drops_nan: bool = False
 
@@ -63,13 +67,12 @@ class Passes(Generic[Interpret]):
         d: Array,
         q_m: Array,
         t: Array | None,
-        *,
-        interpret: Interpret | bool = False,
+        **launch: Any,
     ) -> Array:
         def body(x: Array, d: Array, inverse_d: Array, q_m: Array, t: Array | None) -> list[Array]:
             return [reference.codes(x, self._keep_nan(inverse_d, x, q_m), q_m, t, self.round_) * d]
 
-        return self.map_blocks("fake_quant_forward", body, [x], [d, 1 / d, q_m, t], 0, interpret)[0]
+        return self.map_blocks("fake_quant_forward", body, [x], [d, 1 / d, q_m, t], 0, **launch)[0]
 
     def backward(
         self,
@@ -78,8 +81,7 @@ class Passes(Generic[Interpret]):
         d: Array,
         q_m: Array,
         t: Array | None,
-        *,
-        interpret: Interpret | bool = False,
+        **launch: Any,
     ) -> Gradients:
         def body(
             x: Array, cotangent: Array, inverse_d: Array, q_m: Array, t: Array | None
@@ -89,7 +91,7 @@ class Passes(Generic[Interpret]):
 
         sums = 2 if t is None else 3
         for_x, for_d, for_q_m, *for_t = self.map_blocks(
-            "fake_quant_backward", body, [x, cotangent], [1 / d, q_m, t], sums, interpret
+            "fake_quant_backward", body, [x, cotangent], [1 / d, q_m, t], sums, **launch
         )
         return for_x, for_d, for_q_m, for_t[0] if for_t else None
 
@@ -100,13 +102,13 @@ class Passes(Generic[Interpret]):
         z: Array | None,
         *,
         ends: Ends,
-        interpret: Interpret | bool = False,
+        **launch: Any,
     ) -> Array:
         def body(x: Array, d: Array, inverse_d: Array, z: Array | None) -> list[Array]:
             codes = reference.lsq_codes(x, inverse_d, z, ends, self.round_)
             return [reference.lsq_values(codes, d, z)]
 
-        return self.map_blocks("lsq_forward", body, [x], [d, 1 / d, z], 0, interpret)[0]
+        return self.map_blocks("lsq_forward", body, [x], [d, 1 / d, z], 0, **launch)[0]
 
     def lsq_backward(
         self,
@@ -116,13 +118,13 @@ class Passes(Generic[Interpret]):
         z: Array | None,
         *,
         ends: Ends,
-        interpret: Interpret | bool = False,
+        **launch: Any,
     ) -> LsqGradients:
         def body(x: Array, cotangent: Array, inverse_d: Array, z: Array | None) -> LsqGradients:
             return reference.lsq_gradient_terms(x, cotangent, inverse_d, z, ends, self.round_)
 
         sums = 1 if z is None else 2
         for_x, for_d, *for_z = self.map_blocks(
-            "lsq_backward", body, [x, cotangent], [1 / d, z], sums, interpret
+            "lsq_backward", body, [x, cotangent], [1 / d, z], sums, **launch
         )
         return for_x, for_d, for_z[0] if for_z else None

@@ -188,3 +188,8 @@ def lsq_backward(
 ) -> LsqGradients:
     """Returns the gradients for x, d and z."""
     return _totals(x, d, *lsq_gradient_terms(x, cotangent, 1 / d, z, ends))
+
+
+def passes(ends: Ends | None) -> tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]:
+    """Returns the forward pass, the backward one and their options. None is the symmetric grid."""
+    return (lsq_forward, lsq_backward, {"ends": ends}) if ends else (forward, backward, {})

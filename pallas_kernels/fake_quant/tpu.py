@@ -15,20 +15,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import sharding
+from pallas_kernels.fake_quant.case import Tiles
 from pallas_kernels.fake_quant.passes import Body, Passes, is_per_row
 
 # Along each axis, a block is a whole number of tiles or else the whole axis.
 TILE = (16, 128)
-BLOCK_SIZE = 128 * 1024
-BLOCK_COLUMNS = 1024
-
-Interpret = bool | pltpu.InterpretParams
 
 
-def _block(rows: int, columns: int) -> tuple[int, int]:
-    columns = min(columns, BLOCK_COLUMNS)
+def _block(rows: int, columns: int, size: int) -> tuple[int, int]:
     tiles_across = pl.cdiv(columns, TILE[1])
-    tiles_down = BLOCK_SIZE // (tiles_across * TILE[0] * TILE[1])
+    tiles_down = size // (tiles_across * TILE[0] * TILE[1])
     return min(rows, tiles_down * TILE[0]), columns
 
 
@@ -38,14 +34,17 @@ def _map_blocks(
     tensors: Sequence[jax.Array],
     scalars: Sequence[jax.Array | None],
     sums: int,
-    interpret: Interpret,
+    *,
+    tiles: Tiles,
+    interpret: Any,
 ) -> list[jax.Array]:
     """A `passes.MapBlocks`."""
     x, scalar = tensors[0], jax.tree.leaves(scalars)[0]
     columns = x.shape[-1] if x.ndim else 1
     rows = x.size // columns
-    shape, block = (rows, columns), _block(rows, columns)
     shared = int(is_per_row(scalar))  # The axis along which scalars do not change.
+    most = tiles.row_columns if shared else tiles.columns
+    shape, block = (rows, columns), _block(rows, min(columns, most), tiles.size)
     grid = (pl.cdiv(rows, block[0]), pl.cdiv(columns, block[1]))
 
     def kernel(tensor_refs: Any, scalar_refs: Any, out_ref: Any, *sum_refs: Any) -> None:

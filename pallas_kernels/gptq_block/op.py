@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels import backend, sharding
 from pallas_kernels.backend import Implementation
 from pallas_kernels.gptq_block import reference
+from pallas_kernels.gptq_block.case import Case
 from pallas_kernels.grids import Grid
 
 MAX_COLUMNS = 128
@@ -49,7 +50,8 @@ def gptq_block(
         obstacle = f"the kernels take up to {MAX_COLUMNS} columns, not {len(weight)}"
     elif sharding.spec_of(weight)[0] or sharding.axes_of(feedback):
         obstacle = "the columns are sharded"
-    chosen = backend.choose(implementation, *operands, obstacle=obstacle)
+    case = Case(tile[0], tile[1], grid)
+    chosen = backend.choose(implementation, case, *operands, obstacle=obstacle)
     operands = sharding.vary_together(*operands)
     return backend.run(chosen, reference.solve, _launch, *operands, grid=grid)
 

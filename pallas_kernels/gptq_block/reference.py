@@ -41,7 +41,7 @@ def solve_tile(
     grid: Grid,
     rint: Rounding,
 ) -> jax.Array:
-    """`solve` for the kernels, which cannot index a value: a mask and a sum pick a row out."""
+    """`solve` for Triton and TPUs, which cannot index a value: a mask and a sum pick a row out."""
     rows = jax.lax.broadcasted_iota(jnp.int32, weight.shape, 0)
     later, earlier = (jax.lax.broadcasted_iota(jnp.int32, feedback.shape, axis) for axis in (0, 1))
 

@@ -10,17 +10,14 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import sharding
 from pallas_kernels.gptq_block import reference
+from pallas_kernels.gptq_block.case import Tiles
 from pallas_kernels.grids import Grid
 
-BLOCK_OUTPUTS = 256
 
-
-def solve(
-    *operands: jax.Array, grid: Grid, interpret: bool | pltpu.InterpretParams = False
-) -> jax.Array:
+def solve(*operands: jax.Array, grid: Grid, tiles: Tiles, interpret: Any) -> jax.Array:
     """`reference.solve`, as one kernel."""
     columns, outputs = operands[0].shape
-    width = min(outputs, BLOCK_OUTPUTS)
+    width = min(outputs, tiles.outputs)
 
     # Outputs never mix, so the garbage in an overhanging block stays where it is dropped.
     def kernel(*refs: Any) -> None:

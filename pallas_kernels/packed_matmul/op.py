@@ -1,6 +1,8 @@
 """Multiplication by packed weights, over whichever back end suits the call."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import backend, packing, sharding
-from pallas_kernels.backend import Backend, Implementation
-from pallas_kernels.grids import INT4, INT8, Grid
-from pallas_kernels.packed_matmul import reference
+from pallas_kernels.backend import Implementation
+from pallas_kernels.grids import Grid
+from pallas_kernels.kernel import Kernel
+from pallas_kernels.packed_matmul import cpu, reference
+from pallas_kernels.packed_matmul.case import Case
 
 
 def packed_matmul(
@@ -37,6 +41,54 @@ def packed_matmul(
         precision: As for `jax.lax.dot_general`.
         implementation: As for `fake_quant`.
     """
+    case = _case(x, words, scale, zero, grid)
+    obstacle = _obstacle(x, words, case)
+    kernel = backend.choose(implementation, case, x, words, scale, obstacle=obstacle)
+    options = {"grid": grid, "precision": precision}
+    if kernel is not None:
+        return _in_kernel(kernel, reference.matmul, options, x, words, scale, zero)
+    if not obstacle and backend.is_automatic(implementation) and cpu.gains(x, words, case):
+        return _with_derivative(cpu.matmul, reference.matmul, options, x, words, scale, zero)
+    return reference.matmul(x, words, scale, zero, grid=grid, precision=precision)
+
+
+def expert_matmul(
+    x: jax.Array,
+    words: jax.Array,
+    scale: jax.Array,
+    zero: jax.Array | None,
+    chosen: jax.Array,
+    *,
+    grid: Grid,
+    precision: jax.lax.PrecisionLike = None,
+    implementation: Implementation | None = None,
+) -> jax.Array | None:
+    """`packed_matmul` of each row of `x` with its own expert, or None if no kernel takes the call.
+
+    The caller then has a better way than the reference, which expands every expert.
+
+    Args:
+        x: [tokens, n].
+        words: [experts, m, words], and `scale` and `zero` have that first axis too.
+        chosen: [tokens]. A row whose expert does not exist gets zeros.
+    """
+    one = jax.tree.map(
+        lambda each: jax.ShapeDtypeStruct(each.shape[1:], each.dtype), (words, scale, zero)
+    )
+    case = dataclasses.replace(_case(x, one[0], one[1], one[2], grid), experts=len(words))
+    is_sharded = any(map(sharding.axes_of, (x, words, scale, chosen)))
+    obstacle = "the operands are sharded" if is_sharded else _obstacle(x, words, case)
+    kernel = backend.choose(implementation, case, x, words, obstacle=obstacle, is_optional=True)
+    if kernel is None:
+        return None
+    options, chosen = (
+        {"grid": grid, "precision": precision},
+        jnp.where(chosen < 0, len(words), chosen),
+    )
+    return _in_kernel(kernel, reference.expert_matmul, options, x, words, scale, zero, chosen)
+
+
+def _case(x: jax.Array, words: Any, scale: Any, zero: Any, grid: Grid) -> Case:
     n = x.shape[-1]
     if (
         words.shape[1:] != (-(-n * grid.bits // packing.WORD),)
@@ -49,41 +101,39 @@ def packed_matmul(
             f"Words of shape {words.shape} and scales of shape {scale.shape} do not make a "
             f"{grid.bits}-bit matrix with {n} inputs."
         )
-    obstacle = _obstacle(x, words, scale, grid)
-    chosen = backend.choose(implementation, x, words, scale, obstacle=obstacle)
-    if chosen == backend.REFERENCE or (chosen == Backend("gpu") and not _gains_on_a_gpu(x, words)):
-        return reference.matmul(x, words, scale, zero, grid=grid, precision=precision)
-    groups = [
-        sharding.broadcast_beside(words, each.astype(jnp.float32), (len(words), scale.shape[1]))
-        for each in (scale, zero)
-        if each is not None
-    ]
-    x, words, scale, *zeros = sharding.vary_together(x, words, *groups)
-    return _op(chosen, grid, precision, x, words, scale, zeros[0] if zeros else None)
+    tokens, group = math.prod(x.shape[:-1]), n // scale.shape[1]
+    return Case(tokens, n, len(words), grid, group, x.dtype.name, zero is not None)
 
 
-def _obstacle(x: jax.Array, words: jax.Array, scale: jax.Array, grid: Grid) -> str | None:
-    if grid not in (INT4, INT8):
-        return "the kernels take int4 and int8 codes"
-    if x.dtype not in (jnp.float32, jnp.bfloat16):
-        return f"the kernels take float32 and bfloat16, not {x.dtype}"
+def _obstacle(x: jax.Array, words: jax.Array, case: Case) -> str | None:
+    if case.grid.bits not in (2, 4, 8):
+        return f"the kernels take codes of 2, 4 or 8 bits, not {case.grid.bits}"
+    if case.dtype not in ("float32", "bfloat16", "float16"):
+        return f"the kernels take float32, bfloat16 and float16, not {x.dtype}"
     if jax.export.is_symbolic_dim(x.size) or not x.size:
         return f"the kernels take a fixed size above 0, and x has shape {x.shape}"
-    if max(x.size, words.size, x.size // x.shape[-1] * len(words)) >= 2**31:
+    if max(x.size, words.size, case.tokens * case.outputs) >= 2**31:
         return "the kernels take arrays of under 2**31 elements"
-    if (group := x.shape[-1] // scale.shape[1]) * grid.bits % packing.WORD:
-        return f"a group of {group} codes does not fill whole words"
-    if sharding.spec_of(x)[-1] or sharding.spec_of(words)[1]:
+    if case.group * case.grid.bits % packing.WORD:
+        return f"a group of {case.group} codes does not fill whole words"
+    if sharding.spec_of(x)[-1] or sharding.spec_of(words)[-1]:
         return "the summed axis is sharded"
     if set(sharding.axes_of(x)) & set(sharding.axes_of(words)):
         return "x and the weight are sharded over the same mesh axis"
     return None
 
 
-def _gains_on_a_gpu(x: jax.Array, words: jax.Array) -> bool:
-    """Whether the kernel beats XLA on an H100. Each tile of tokens expands the weight again."""
-    tokens, weights = x.size // x.shape[-1], len(words) * x.shape[-1]
-    return x.dtype == jnp.bfloat16 and tokens <= 64 and weights > 2**22
+def _in_kernel(
+    kernel: Kernel, definition: Any, options: Any, x: jax.Array, words: jax.Array, *rest: Any
+) -> jax.Array:
+    def for_each_row(groups: jax.Array) -> jax.Array:
+        return sharding.broadcast_beside(words, groups, (*words.shape[:-1], groups.shape[-1]))
+
+    leaves, tree = jax.tree.flatten((x, words, *jax.tree.map(for_each_row, rest[:2]), *rest[2:]))
+    run = functools.partial(backend.run, kernel, definition, _launch)
+    return _with_derivative(
+        run, definition, options, *jax.tree.unflatten(tree, sharding.vary_together(*leaves))
+    )
 
 
 def _launch(kernel: Callable[..., jax.Array], x: jax.Array, words: jax.Array, *rest: Any) -> Any:
@@ -94,12 +144,9 @@ def _launch(kernel: Callable[..., jax.Array], x: jax.Array, words: jax.Array, *r
     return sharding.per_shard(on_shard, spec, x, words, *rest)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _op(chosen: Backend, grid: Grid, precision: Any, *operands: Any) -> jax.Array:
-    return backend.run(chosen, reference.matmul, _launch, *operands, grid=grid, precision=precision)
-
-
-@_op.defjvp
-def _derivative(chosen: Backend, grid: Grid, precision: Any, primals: Any, tangents: Any) -> Any:
-    matmul = functools.partial(reference.matmul, grid=grid, precision=precision)
-    return _op(chosen, grid, precision, *primals), jax.jvp(matmul, primals, tangents)[1]
+def _with_derivative(function: Any, definition: Any, options: Any, *operands: Any) -> jax.Array:
+    """Calls `function`, which gets the derivative of its `definition`."""
+    op = jax.custom_jvp(lambda *operands: function(*operands, **options))
+    defined = functools.partial(definition, **options)
+    op.defjvp(lambda primals, tangents: (op(*primals), jax.jvp(defined, primals, tangents)[1]))
+    return op(*operands)

@@ -82,18 +82,19 @@ def matmul(
     return product(x, to_values(to_codes(words, grid, x.shape[-1]), scale, zero), precision)
 
 
-def by_place(x: jax.Array, grid: Grid) -> jax.Array:
-    """Deals [tokens, n] out as [places in a word, tokens, words], for the kernels.
-
-    Each place of a tile of words is then a matrix that multiplies its own slice of `x`, and no
-    kernel has to interleave codes.
-    """
-    return jnp.moveaxis(x.reshape(len(x), -1, packing.WORD // grid.bits), 2, 0)
-
-
-def at_place(words: jax.Array, place: int, scale: jax.Array, zero: Any, grid: Grid) -> jax.Array:
-    """Returns the float32 weights at one place of a tile of words."""
-    stored = (jax.lax.bitcast_convert_type(words, jnp.int32) >> place * grid.bits) & (
-        2**grid.bits - 1
-    )
-    return (stored.astype(jnp.float32) + grid.low - zero) * scale
+def expert_matmul(
+    x: jax.Array,
+    words: jax.Array,
+    scale: jax.Array,
+    zero: jax.Array | None,
+    chosen: jax.Array,
+    *,
+    grid: Grid,
+    precision: Any,
+) -> jax.Array:
+    """See `expert_matmul`."""
+    weights = to_values(to_codes(words, grid, x.shape[-1]), scale, zero).astype(x.dtype)
+    order, is_own = jnp.argsort(chosen), chosen[:, None] == jnp.arange(len(words))
+    sizes = is_own.sum(0, jnp.int32)
+    ordered = jax.lax.ragged_dot(x[order], weights.mT, sizes, precision, jnp.float32)
+    return jnp.where(is_own.any(1, keepdims=True), ordered[jnp.argsort(order)], 0)

@@ -1,4 +1,4 @@
-"""Multiplication by packed int4 or int8 weights, as one TPU kernel.
+"""Multiplication by packed weights, as one TPU kernel.
 
 The last axis of the grid walks along the words, and adds to one tile of the result. Past the end of
 a row the words are garbage, but they are integers, and the padding of `x` there is zero.
@@ -15,11 +15,10 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import sharding
 from pallas_kernels.grids import Grid
-from pallas_kernels.packed_matmul import reference
+from pallas_kernels.packed_matmul import places, reference
+from pallas_kernels.packed_matmul.case import Tiles
 
-BLOCK_TOKENS = 256
-BLOCK_OUTPUTS = 256
-BLOCK_WORDS = 128
+_DEPTH = 128  # The words of a step, one for each lane.
 
 
 def matmul(
@@ -30,12 +29,13 @@ def matmul(
     *,
     grid: Grid,
     precision: Any,
-    interpret: bool | pltpu.InterpretParams = False,
+    tiles: Tiles,
+    interpret: Any,
 ) -> jax.Array:
     """`reference.matmul`, for a matrix `x` and a scale for every row."""
     tokens, (outputs, length) = len(x), words.shape
-    height, width = min(tokens, BLOCK_TOKENS), min(outputs, BLOCK_OUTPUTS)
-    depth = min(length, BLOCK_WORDS)
+    height, width = min(tokens, tiles.tokens), min(outputs, tiles.outputs)
+    depth = min(length, _DEPTH)
     blocks, words_per_group = pl.cdiv(length, depth), length // scale.shape[1]
     # A run of words lies within one group and one block.
     run = depth if scale.shape[1] == 1 else math.gcd(depth, words_per_group)
@@ -44,7 +44,7 @@ def matmul(
     def by_run(groups: jax.Array) -> jax.Array:
         """[outputs, groups] as [blocks, runs, outputs], which pads no short last axis to a tile."""
         group = np.minimum(np.arange(blocks * runs) * run // words_per_group, groups.shape[1] - 1)
-        return groups.T[group].reshape(blocks, runs, outputs)
+        return groups.astype(jnp.float32).T[group].reshape(blocks, runs, outputs)
 
     def by_word(ref: Any) -> jax.Array:
         """Repeats each run's value for its words. A product does it, since lanes cannot gather."""
@@ -60,10 +60,10 @@ def matmul(
         tile, step = words_ref[...], by_word(scale_ref)
         offset = by_word(zero_ref[0]) if zero_ref else 0
         for place in range(x_ref.shape[0]):
-            weight = reference.at_place(tile, place, step, offset, grid)
+            weight = (places.codes(tile, place, grid) - offset) * step
             out[...] += reference.product(x_ref[np.int32(place)], weight, precision)
 
-    parts = jnp.pad(reference.by_place(x, grid), [(0, 0), (0, 0), (0, -length % depth)])
+    parts = jnp.pad(places.deal(x, grid), [(0, 0), (0, 0), (0, -length % depth)])
     zeros = [] if zero is None else [by_run(zero)]
     first = np.int32(0)  # A Python 0 is int64 in x64 mode, which the TPU compiler refuses.
     run_spec = pl.BlockSpec((None, runs, width), lambda i, j, k: (k, first, j))

@@ -70,6 +70,13 @@ def test_train_for_less(execute):
     assert held[1] < held[0] / 20 and sent[2] <= sent[1] / 5 and steps[3] < steps[2] / 3
 
 
+def test_check_kernels(execute, tmp_path):
+    shown = execute("check_kernels")
+    checks = json.loads((tmp_path / "kernels.json").read_text())["checks"]
+    assert shown["text/markdown"][0].count("| ok |") == len(checks) > 30
+    assert f"0 of {len(checks)} checks failed" in shown["printed"][0]
+
+
 def test_prune_language_model(execute, tmp_path):
     """On the model's first two blocks, which compile in a fraction of the time."""
     apply, params = jaxcomp.llm.load("HuggingFaceTB/SmolLM2-135M-Instruct")

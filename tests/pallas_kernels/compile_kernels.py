@@ -15,7 +15,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.absent_devices import GPUS, describe
+from benchmarks.kernel_resources import operand_shapes, program
 from pallas_kernels import cases as checks
+from pallas_kernels import check
 from pallas_kernels.bucket_codes import decode, encode
 from pallas_kernels.fake_quant import fake_quant, lsq
 from pallas_kernels.gptq_block import gptq_block
@@ -33,13 +35,15 @@ def mapped(x, *scalars):
     return jax.shard_map(fake_quant, in_specs=in_specs, out_specs=P("x"))(x, *scalars)
 
 
-def fake_quant_cases(devices):
+def fake_quant_cases(devices, platform):
     """Yields a name, a function, a mesh, the shape and dtype of x, and the scalars' shapes."""
     one = Mesh(np.array(devices[:1]), ("x",))
     for dtype in ("float32", "bfloat16"):
         for count, kind in ((2, "linear"), (3, "non-linear")):
-            yield f"{kind} per tensor", fake_quant, one, (2048, 4096), dtype, [()] * count
-            yield f"{kind} per channel", fake_quant, one, (301, 1100), dtype, [(1100,)] * count
+            # Triton's linear kernels are not the default.
+            op = functools.partial(fake_quant, implementation=platform if count == 2 else None)
+            yield f"{kind} per tensor", op, one, (2048, 4096), dtype, [()] * count
+            yield f"{kind} per channel", op, one, (301, 1100), dtype, [(1100,)] * count
         for shape in ((), (7,), (3, 3, 5, 10), (5000, 3)):
             yield "odd shape", fake_quant, one, shape, dtype, [shape[-1:]] * 3
     yield "vmap", jax.vmap(fake_quant), one, (3, 33, 130), "float32", [(3,)] * 3
@@ -66,10 +70,10 @@ def array(mesh, shape, dtype="float32", *spec):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
-def cases(devices):
-    """Yields a name, the kernels to expect, a function and its arguments."""
+def cases(devices, target):
+    """Yields a name, the kernels to expect, a function and its arguments, for such a device."""
     kernels = "fake_quant_forward", "fake_quant_backward"
-    for name, function, mesh, shape, dtype, scalars in fake_quant_cases(devices):
+    for name, function, mesh, shape, dtype, scalars in fake_quant_cases(devices, target.platform):
         x = array(mesh, shape, dtype, "x")
         arguments = [x, x, *(array(mesh, each) for each in scalars)]
         yield name, kernels, functools.partial(both_passes, function), arguments
@@ -100,7 +104,7 @@ def cases(devices):
         yield str(grid), ["gptq_block"], functools.partial(gptq_block, grid=grid), arguments
 
     # A GPU chooses this kernel only for a few tokens and a large weight, as in the first case.
-    forced = {"implementation": "gpu"} if devices[0].platform == "gpu" else {}
+    forced = {"implementation": "gpu"} if target.platform == "gpu" else {}
     for mesh, shape, dtype, outputs, groups, grid, asymmetric in [
         (one, (1, 8192), "bfloat16", 28672, 64, INT4, False),
         (one, (2048, 4096), "bfloat16", 4096, 32, INT4, True),
@@ -126,12 +130,27 @@ def cases(devices):
         arguments = [array(mesh, (buckets, 128), "float32", "x"), array(mesh, (2 ** (bits - 1),))]
         yield f"{bits} bits", ["bucket_encode", "bucket_decode"], function, arguments
 
-    for case in (*checks.working(), *checks.awkward()):  # What `jaxcomp kernels` runs on hardware.
-        operands = jax.eval_shape(case.operands, jax.random.key(0))
-        arguments = [array(one, each.shape, each.dtype) for each in operands]
-        name = case.kernel.replace("_codes, ", "_").partition(",")[0]
-        function = functools.partial(case.call, **forced)
-        yield case.size, ["lsq" if "LSQ" in case.kernel else name], function, arguments
+    def stacked(op, *shapes):
+        arguments = [array(one, (2, 3, *shape), dtype) for shape, dtype in shapes]
+        return jax.vmap(jax.vmap(op)), arguments
+
+    tile, square = ((16, 300), "float32"), ((16, 16), "float32")
+    block = stacked(functools.partial(gptq_block, grid=INT4), tile, tile, square, tile, tile)
+    operands = ((5, 256), "bfloat16"), ((70, 32), "uint32"), ((70, 2), "bfloat16")
+    product = stacked(functools.partial(packed_matmul, grid=INT4, **forced), *operands)
+    codes = round_trip, [array(one, (33, 128)), array(one, (8,))]
+    with jax.enable_x64(True):
+        yield "vmap in x64 mode", ["gptq_block"], *block
+        yield "vmap in x64 mode", ["packed_matmul"], *product
+        yield "x64 mode", ["bucket_encode", "bucket_decode"], *codes
+
+    # What `jaxcomp kernels` runs on hardware, and the trial before a kernel's first use.
+    for case in (*checks.WORKING, *checks.AWKWARD, *(each.small() for each in checks.WORKING)):
+        if kernel := check.on_device(case, target):
+            arguments = jax.tree.map(lambda x: array(one, x.shape, x.dtype), operand_shapes(case))
+            name = case.variant.replace("_codes, ", "_").replace("expert", "packed").split(",")[0]
+            names = ["lsq" if "LSQ" in case.variant else name]
+            yield f"{case.variant}, {case.size}", names, program(case, kernel), arguments
 
 
 def compile_for_its_mesh(function, arguments):
@@ -146,14 +165,16 @@ def compile_for_its_mesh(function, arguments):
 
 def faults(compiled, kernels, arguments):
     text = compiled.as_text()
-    calls = re.findall(r'.*custom_call_target="(?:tpu_custom_call|[^"]*triton[^"]*)".*', text)
+    calls = re.findall(
+        r'.*custom_call_target="(?:tpu_custom_call|[^"]*(?:triton|mosaic_gpu)[^"]*)".*', text
+    )
     for kernel in kernels:
         if not any(kernel in call for call in calls):
             yield f"the program does not call {kernel}"
     for unwanted in ("all-gather", "conditional("):
         if unwanted in text:
             yield f"the program contains {unwanted!r}"
-    if "packed_matmul" in kernels and arguments[0].shape[0] == 1:
+    if "packed_matmul" in kernels and arguments[0].shape == (1, 8192):
         temporaries = compiled.memory_analysis().temp_size_in_bytes
         if temporaries > arguments[1].size:
             yield f"its {temporaries} bytes of temporaries exceed a quarter of the packed weight"
@@ -163,7 +184,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=[*GPUS, "v5e"])
     target = parser.parse_args().target
-    for name, kernels, function, arguments in cases(describe(target, 4)):
+    devices = describe(target, 4)
+    for name, kernels, function, arguments in cases(devices, devices[0]):
         first = f"{arguments[0].dtype}{list(arguments[0].shape)}"
         print(f"{target}, JAX {jax.__version__}: {kernels[0]}, {name}, {first}", flush=True)
         if found := list(faults(compile_for_its_mesh(function, arguments), kernels, arguments)):

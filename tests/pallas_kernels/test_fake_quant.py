@@ -7,7 +7,9 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.fake_quant import fake_quant, reference, tpu
+from pallas_kernels.fake_quant.case import Case
 from pallas_kernels.grids import round_half_even
+from tests.needs import GPU_BACKEND
 
 KERNELS = ["gpu_interpret", "tpu_interpret"]
 EVERY = ["reference", *KERNELS]
@@ -143,15 +145,20 @@ def test_infinity_is_clipped_and_nan_is_kept(implementation):
 def test_tpu_kernel_stays_in_bounds_under_the_strict_interpreter():
     x, cotangent, *scalars = arguments = draw((131, 1030), (1, 1030), nonlinear=True)
     strict = pltpu.InterpretParams(uninitialized_memory="nan", out_of_bounds_reads="raise")
-    out = jax.block_until_ready(tpu.forward(x, *scalars, interpret=strict))
-    gradients = tpu.backward(x, cotangent, *scalars, interpret=strict)
+    tiles = Case(x.shape, "float32", "channel").kernels()[-1].tiles
+    out = jax.block_until_ready(tpu.forward(x, *scalars, tiles=tiles, interpret=strict))
+    gradients = tpu.backward(x, cotangent, *scalars, tiles=tiles, interpret=strict)
     assert_matches([out, *gradients], closed_form(*arguments))
 
 
 @pytest.mark.parametrize("implementation", EVERY)
 def test_vmap_scan_and_remat(implementation):
+    # Mosaic GPU's interpreter cannot run under remat. Its kernels are compiled there.
+    is_mosaic = implementation == "gpu_interpret" and GPU_BACKEND == "mosaic_gpu"
+    remat = jax.jit if is_mosaic else jax.checkpoint
+
     def layers(x, *scalars):
-        layer = jax.checkpoint(jax.vmap(using(implementation), in_axes=(0, None, None, None)))
+        layer = remat(jax.vmap(using(implementation), in_axes=(0, None, None, None)))
         return jax.lax.scan(lambda _, each: (None, layer(*each)), None, (x, *scalars))[1]
 
     x, cotangent, *scalars = draw((2, 3, 4, 5), (2, 1, 1, 5), nonlinear=True)

@@ -11,12 +11,14 @@ V5E = AbstractDevice("TPU v5 lite", 1, "tpu")
 
 
 def test_every_case_is_lowered_to_its_tpu_kernel():
-    for name, kernels, function, arguments in compile_kernels.cases(jax.devices()[:4]):
+    for name, kernels, function, arguments in compile_kernels.cases(jax.devices()[:4], V5E):
         given = arguments[0].sharding.mesh
         mesh = AbstractMesh(
             given.axis_sizes, given.axis_names, given.axis_types, abstract_device=V5E
         )
-        described = [x.update(sharding=NamedSharding(mesh, x.sharding.spec)) for x in arguments]
+        described = jax.tree.map(
+            lambda x, mesh=mesh: x.update(sharding=NamedSharding(mesh, x.sharding.spec)), arguments
+        )
         with jax.sharding.use_abstract_mesh(mesh):
             lowered = jax.jit(function).trace(*described).lower(lowering_platforms=("tpu",))
         called = re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)"', lowered.as_text())

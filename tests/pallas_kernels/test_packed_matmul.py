@@ -1,12 +1,14 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.grids import FP8, INT4, INT8
-from pallas_kernels.packed_matmul import packed_matmul, reference
+from pallas_kernels.grids import FP4, FP8, INT4, INT8, IQ4, Grid
+from pallas_kernels.packed_matmul import expert_matmul, packed_matmul, places, reference
+from tests.needs import GPU_BACKEND
 
 IMPLEMENTATIONS = ["reference", "gpu_interpret", "tpu_interpret"]
 
@@ -63,6 +65,57 @@ def test_sharded_tokens_and_outputs_stay_where_they_are(implementation):
         placed = jax.device_put(given, (jax.P("x"), *[jax.P("y")] * 3))
         assert "all-gather" not in matmul.lower(*placed).compile().as_text()
         np.testing.assert_allclose(matmul(*placed), given[0] @ weight.T, atol=1e-4)
+
+
+@pytest.mark.parametrize("grid", [Grid(2), INT4, INT8, FP4, FP8, IQ4], ids=lambda grid: grid.name)
+def test_every_code_at_every_place(grid):
+    levels = np.array(grid.levels or np.arange(grid.low, grid.high + 1))
+    if grid.floating:
+        dtype = jnp.float8_e4m3fn if grid == FP8 else jnp.float4_e2m1fn
+        levels = np.arange(2**grid.bits, dtype=np.uint8).view(dtype).astype(float)
+    words = np.random.default_rng(0).integers(2**32, size=4096, dtype=np.uint32)
+    for place, decode in itertools.product(
+        range(32 // grid.bits), (places.codes, places.codes_by_mask)
+    ):
+        expected = levels[(words >> place * grid.bits) % 2**grid.bits]
+        known = ~np.isnan(expected)
+        np.testing.assert_array_equal(decode(words, place, grid)[known], expected[known])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((1, 576), 130, (130, 9), INT4, False),
+        ((2, 3, 256), 260, (260, 8), INT4, True, "bfloat16"),
+        ((256,), 260, (1, 1), INT8, True),
+        ((33, 576), 130, (130, 9), INT4, True),
+    ],
+)
+def test_a_cpu_multiplies_by_place_with_the_same_result_and_gradient(case):
+    (x, *packed), weight = operands(*case)
+    matmul = jax.jit(lambda x: packed_matmul(x, *packed, grid=case[3]))
+    assert "custom_jvp" in str(matmul.trace(x).jaxpr)
+    np.testing.assert_allclose(matmul(x), np.float64(x) @ weight.T, atol=2e-4)
+    gradient = jax.grad(lambda x: matmul(x).sum())(x)
+    np.testing.assert_allclose(
+        np.float64(gradient), np.broadcast_to(weight.sum(0), x.shape), 0.01, 1e-4
+    )
+
+
+@pytest.mark.skipif(GPU_BACKEND == "triton", reason="only Mosaic GPU has this kernel")
+@pytest.mark.parametrize("chosen", [[3], [2, -1, 0, 4, 2, 2, 9], [1] * 37 + [0, 3]])
+def test_each_token_meets_its_own_expert(chosen):
+    (x, *packed), weight = operands((len(chosen), 192), 4 * 70, (4 * 70, 3), INT4, True)
+    stack, chosen = [each.reshape(4, 70, -1) for each in packed], np.int32(chosen)
+    own = np.concat([weight.reshape(4, 70, -1), np.zeros((6, 70, 192))])[chosen]
+
+    def matmul(x):
+        return expert_matmul(x, *stack, chosen, grid=INT4, implementation="gpu_interpret")
+
+    result, pullback = jax.vjp(matmul, x)
+    np.testing.assert_allclose(result, np.einsum("tn,tmn->tm", x, own), atol=2e-4)
+    np.testing.assert_allclose(pullback(jnp.ones_like(result))[0], own.sum(1), atol=2e-4)
+    assert expert_matmul(x, *stack, chosen, grid=INT4, implementation="tpu") is None
 
 
 def test_the_stored_form_is_that_of_compressed_tensors():

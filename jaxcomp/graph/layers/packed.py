@@ -14,17 +14,17 @@ import numpy as np
 
 from jaxcomp.graph import trace
 from jaxcomp.graph.evaluate import NodeHook, Run
-from jaxcomp.graph.layers.matmul import Product, take
+from jaxcomp.graph.layers.matmul import RAGGED, Product, take
 from jaxcomp.graph.layers.sites import Counters, Site
 from jaxcomp.graph.layers.weights import find_weights
 from jaxcomp.graph.pruning.narrow import Kept
 from jaxcomp.graph.trace import Graph
-from jaxcomp.numerics import routing
+from jaxcomp.numerics import products, routing
 from jaxcomp.numerics.input_rounding import InputRounding
 from jaxcomp.numerics.quantized_array import QuantizedArray
 from pallas_kernels import sharding
 from pallas_kernels.backend import Implementation
-from pallas_kernels.packed_matmul import packed_matmul
+from pallas_kernels.packed_matmul import expert_matmul, packed_matmul
 
 
 class InTraining(NamedTuple):
@@ -85,10 +85,14 @@ def _multiply(
     # that the model casts to another.
     recast = x.dtype != weight.dtype or (array.dtype.itemsize < 4 and array.dtype != weight.dtype)
     whole_rows = product.rows == array.rows and product.piece_inputs is None
-    if product.node.primitive == trace.ROUTED and _is_whole_stack(product, array):
-        one = dataclasses.replace(array, shape=array.shape[1:], rows=(0,), _inputs=None)
-        expand = functools.partial(_expert, jax.tree.structure(one))
-        return [routing.multiply(expand, x, jax.tree.leaves(one), operands[2])]
+    if product.is_routed and _is_whole_stack(product, array):
+        found = None if recast else _in_kernel(product, array, x, operands[2], implementation)
+        if found is not None:
+            return [found]
+        if product.node.primitive == trace.ROUTED:
+            one = dataclasses.replace(array, shape=array.shape[1:], rows=(0,), _inputs=None)
+            expand = functools.partial(_expert, jax.tree.structure(one))
+            return [routing.multiply(expand, x, jax.tree.leaves(one), operands[2])]
     if not product.is_plain or not whole_rows or recast:
         return with_dense_weight(x)
 
@@ -100,7 +104,7 @@ def _multiply(
     summed = product.input_axes(product.summed)
     tokens = jnp.moveaxis(x, summed, range(-len(summed), 0))
     lead = tokens.shape[: x.ndim - len(summed)]
-    parts = jax.tree.map(matrix, (array.words, *array.scales.expand(array.grid)))
+    parts = jax.tree.map(matrix, (array.words, *array.scales.for_kernels(array.grid)))
     if set(sharding.axes_of(tokens)) & set(sharding.axes_of(parts[0])):
         parts = jax.sharding.reshard(parts, jax.P())  # As in FSDP, where one axis splits both.
     result = packed_matmul(
@@ -117,13 +121,38 @@ def _multiply(
 
 def _is_whole_stack(product: Product, array: QuantizedArray) -> bool:
     """Whether the product reads the array as it is, and each expert has its own scales."""
-    is_stack = product.rows == array.rows == (0, 1) and product.weight.shape == array.shape
+    rows = (0, 2) if product.node.primitive == RAGGED else (0, 1)
+    is_stack = product.rows == array.rows == rows and product.weight.shape == array.shape
     whole = product.piece_inputs is None and product.piece_outputs is None
     return (
         is_stack
         and whole
         and all(len(x) == len(array.words) for x in jax.tree.leaves(array.scales))
     )
+
+
+def _in_kernel(
+    product: Product,
+    array: QuantizedArray,
+    x: jax.Array,
+    routes: jax.Array,
+    implementation: Implementation | None,
+) -> jax.Array | None:
+    """The product with a stack of experts, if a kernel takes it."""
+    if product.node.primitive == RAGGED:  # `routes` counts each expert's tokens.
+        routes = (jnp.arange(x.shape[0])[:, None] >= routes.cumsum()).sum(1)
+    result = expert_matmul(
+        jnp.broadcast_to(x, (*routes.shape, x.shape[-1])).reshape(-1, x.shape[-1]),
+        array.words,
+        *array.scales.for_kernels(array.grid),
+        routes.ravel(),
+        grid=array.grid,
+        precision=product.node.params.get("precision", products.precision(x)),
+        implementation=implementation,
+    )
+    if result is None:
+        return None
+    return result.reshape(*routes.shape, -1).astype(product.node.outputs[0].dtype)
 
 
 def _expert(structure: jax.tree_util.PyTreeDef, parts: list[jax.Array]) -> jax.Array:

@@ -1,5 +1,6 @@
 """Continues token sequences, in a compiled loop over positions and blocks."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from jaxcomp.llm.models.dense import Params, weight_first
 from jaxcomp.llm.models.dtypes import working_dtype
 from jaxcomp.llm.models.spec import Spec
 from jaxcomp.llm.models.stacks import Stack
+from jaxcomp.numerics.quantized_array import QuantizedArray
 from jaxcomp.ptq import compiling
 
 # The tokens that one call makes. Between calls, the caller can stop or show progress.
@@ -37,7 +39,18 @@ class Sampler:
         self.dtype = working_dtype(params["embed_tokens"]["weight"].dtype)
         ends = {name: part for name, part in params.items() if name != "layers"}
         self._spec, self._ends = spec, jax.tree.map(lambda x: x.astype(self.dtype), ends)
-        self._stacks, self._bounds = stacks.stack(spec.blocks, params["layers"])
+        self._stacks, self._bounds = stacks.stack(spec.blocks, map(self._own, params["layers"]))
+
+    def _own(self, block: Params) -> Params:
+        """Packed weights expand straight to the working dtype, which lets them stay packed."""
+
+        def is_packed(leaf: Any) -> bool:
+            return isinstance(leaf, QuantizedArray)
+
+        def own(leaf: Any) -> Any:
+            return dataclasses.replace(leaf, dtype=self.dtype) if is_packed(leaf) else leaf
+
+        return jax.tree.map(own, block, is_leaf=is_packed)
 
     def continuation(
         self,
@@ -74,11 +87,18 @@ class Sampler:
         tokens, position, made = np.asarray(prompts, np.int32), 0, 0
         while made < steps:
             count = min(_STRIDE if tokens.shape[1] == 1 else 1, steps - made)
-            caches, picked = advance(caches, tokens, key, rows.start, position, count)
+            with jax.default_matmul_precision(_precision(tokens)):
+                caches, picked = advance(caches, tokens, key, rows.start, position, count)
             new = np.asarray(picked)[:count]
             yield from new[:, rows]
             made += count
             tokens, position = new[-1][:, None], length + made - 1
+
+
+def _precision(tokens: np.ndarray) -> str | None:
+    """A CPU's default is float32 too, and JAX 0.12 multiplies one token slowly at any other."""
+    is_one = tokens.size == 1 and jax.default_backend() == "cpu"
+    return jax.default_matmul_precision.value or ("default" if is_one else None)
 
 
 def continuation(

@@ -112,7 +112,7 @@ def test_smoothing_follows_the_pieces_of_a_weight():
     assert_close(jax.jit(apply)(params, x), model(floats, x), 0.03)
 
 
-@pytest.mark.triton
+@pytest.mark.gpu_kernels
 def test_the_pieces_of_a_shrunk_weight_reach_the_kernel():
     def model(params, x):
         gate, up = jnp.split(params["w"], 2, 1)

@@ -15,13 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from pallas_kernels import sharding
+from pallas_kernels.fake_quant.case import Tiles
 from pallas_kernels.fake_quant.passes import Body, Passes, is_per_row
 from pallas_kernels.grids import round_half_even
-
-# Powers of two, as Triton requires.
-BLOCK_SIZE = 2048
-BLOCK_COLUMNS, ROW_COLUMNS = 32, 256
-WARPS = 8
 
 
 def _masks(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
@@ -40,6 +36,8 @@ def _map_blocks(
     tensors: Sequence[jax.Array],
     scalars: Sequence[jax.Array | None],
     sums: int,
+    *,
+    tiles: Tiles,
     interpret: bool,
 ) -> list[jax.Array]:
     """A `passes.MapBlocks`."""
@@ -47,8 +45,8 @@ def _map_blocks(
     shared = int(is_per_row(scalar))  # The axis of the matrix along which scalars do not change.
     channels = x.shape[-1] if shared else scalar.size
     shape = (x.size // channels, channels)
-    columns = min(pl.next_power_of_2(channels), ROW_COLUMNS if shared else BLOCK_COLUMNS)
-    block = (min(pl.next_power_of_2(shape[0]), BLOCK_SIZE // columns), columns)
+    columns = min(pl.next_power_of_2(channels), tiles.row_columns if shared else tiles.columns)
+    block = (min(pl.next_power_of_2(shape[0]), tiles.size // columns), columns)
     grid = (pl.cdiv(shape[0], block[0]), pl.cdiv(channels, columns))
 
     def kernel(tensor_refs: Any, scalar_refs: Any, out_ref: Any, *sum_refs: Any) -> None:
@@ -78,7 +76,7 @@ def _map_blocks(
         grid=grid,
         in_specs=[[tensor_spec] * len(tensors), jax.tree.map(lambda _: scalar_spec, scalars)],
         out_specs=[tensor_spec, *[sum_spec] * sums],
-        compiler_params=plt.CompilerParams(num_warps=WARPS, num_stages=1),
+        compiler_params=plt.CompilerParams(num_warps=tiles.warps, num_stages=1),
         interpret=interpret,
         name=name,
     )(

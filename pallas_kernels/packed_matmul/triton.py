@@ -14,15 +14,10 @@ from jax.experimental.pallas import triton as plt
 
 from pallas_kernels import packing, sharding
 from pallas_kernels.grids import Grid
-from pallas_kernels.packed_matmul import reference
+from pallas_kernels.packed_matmul import places, reference
+from pallas_kernels.packed_matmul.case import Tiles
 
-# Powers of two, and at least the 16 that a Triton product needs.
-BLOCK_TOKENS = 64
-BLOCK_OUTPUTS = 128
-BLOCK_INPUTS = 128
-WARPS, STAGES = 4, 3
-# The words are cut into parts until all programs together have about this many rows of tokens.
-BUSY_ROWS = 16384
+_LEAST_ROWS = 16  # Of a Triton product.
 
 
 def matmul(
@@ -33,15 +28,16 @@ def matmul(
     *,
     grid: Grid,
     precision: Any,
-    interpret: bool = False,
+    tiles: Tiles,
+    interpret: bool,
 ) -> jax.Array:
     """`reference.matmul`, for a matrix `x` and a scale for every row."""
     tokens, (outputs, length) = len(x), words.shape
-    height = min(max(pl.next_power_of_2(tokens), 16), BLOCK_TOKENS)
-    width = BLOCK_INPUTS * grid.bits // packing.WORD
-    tiles = pl.cdiv(tokens, height), pl.cdiv(outputs, BLOCK_OUTPUTS)
+    height = min(max(pl.next_power_of_2(tokens), _LEAST_ROWS), tiles.tokens)
+    width = tiles.inputs * grid.bits // packing.WORD
+    counts = pl.cdiv(tokens, height), pl.cdiv(outputs, tiles.outputs)
     blocks = pl.cdiv(length, width)
-    steps = pl.cdiv(blocks, max(BUSY_ROWS // (height * math.prod(tiles)), 1))
+    steps = pl.cdiv(blocks, max(_LEAST_ROWS * tiles.blocks // (height * math.prod(counts)), 1))
     parts, words_per_group = pl.cdiv(blocks, steps), length // scale.shape[1]
     run = math.gcd(words_per_group, width)  # So many words in a row are sure to share a scale.
 
@@ -49,7 +45,7 @@ def matmul(
         def span(block: Any, size: int) -> jax.Array:
             return block * size + jax.lax.iota(jnp.int32, size)
 
-        token, output = span(pl.program_id(0), height), span(pl.program_id(1), BLOCK_OUTPUTS)
+        token, output = span(pl.program_id(0), height), span(pl.program_id(1), tiles.outputs)
         rows, first = output[:, None], pl.program_id(2) * steps
 
         def by_word(ref: Any, block: jax.Array) -> jax.Array:
@@ -66,20 +62,21 @@ def matmul(
             mask = (token[:, None] < tokens) & (word < length)
             for place in range(x_ref.shape[0]):
                 part = plt.load(x_ref.at[place, token[:, None], word], mask=mask, other=0.0)
-                weight = reference.at_place(tile, place, step, offset, grid)
+                weight = (places.codes(tile, place, grid) - offset) * step
                 total += reference.product(part, weight, precision)
             return total
 
-        empty = jnp.zeros((height, BLOCK_OUTPUTS), jnp.float32)
+        empty = jnp.zeros((height, tiles.outputs), jnp.float32)
         total = jax.lax.fori_loop(jnp.int32(0), jnp.int32(steps), add_tile, empty)
         plt.store(out, total, mask=(token[:, None] < tokens) & (output[None, :] < outputs))
 
+    zeros = [] if zero is None else [zero.astype(jnp.float32)]
     return pl.pallas_call(
         packed_matmul,
         out_shape=sharding.result_like(x, (parts, tokens, outputs), jnp.float32),
-        grid=(*tiles, parts),
-        out_specs=pl.BlockSpec((None, height, BLOCK_OUTPUTS), lambda i, j, part: (part, i, j)),
-        compiler_params=plt.CompilerParams(num_warps=WARPS, num_stages=STAGES),
+        grid=(*counts, parts),
+        out_specs=pl.BlockSpec((None, height, tiles.outputs), lambda i, j, part: (part, i, j)),
+        compiler_params=plt.CompilerParams(num_warps=4, num_stages=tiles.stages),
         interpret=interpret,
         name="packed_matmul",
-    )(reference.by_place(x, grid), words, scale, [] if zero is None else [zero]).sum(0)
+    )(places.deal(x, grid), words, scale.astype(jnp.float32), zeros).sum(0)

@@ -1,9 +1,10 @@
-"""What both kernels compute, on a tile that has a column for each bucket.
+"""What all kernels compute, on a tile whose `axis` runs along its buckets' values.
 
-A bucket is four runs of 32 values, and the codes of a run fill `bits` words. Laid out so, packing
-is a sum down each column. Words are int32 here, since a TPU cannot sum unsigned ones.
+A bucket is four runs of 32 values, and the codes of a run fill `bits` words, so packing is a sum
+along that axis. Words are int32 here, since a TPU cannot sum unsigned ones.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,27 +25,27 @@ def _moved(x: jax.Array, left: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(left) < WORD, shifted, jnp.int32(0))
 
 
-def _rows(shape: tuple[int, ...]) -> jax.Array:
-    return jax.lax.broadcasted_iota(jnp.int32, shape, 0)
-
-
 def _over_levels(levels_ref: Any, step: Callable[..., jax.Array], start: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(jnp.int32(1), jnp.int32(levels_ref.shape[0]), step, start)
 
 
-def norm_of(runs: list[jax.Array]) -> jax.Array:
-    largest = jnp.zeros_like(runs[0])
-    for run in runs:
-        largest = jnp.maximum(largest, reference.magnitudes(run))
-    return largest.max(0, keepdims=True)
+def largest(runs: list[jax.Array]) -> jax.Array:
+    """Returns a tile whose maximum along the values is the norm."""
+    return functools.reduce(jnp.maximum, map(reference.magnitudes, runs))
 
 
 def words_of(
-    runs: list[jax.Array], norm: jax.Array, first: jax.Array, levels_ref: Any, seed_ref: Any
+    runs: list[jax.Array],
+    norm: jax.Array,
+    first: jax.Array,
+    levels_ref: Any,
+    seed_ref: Any,
+    axis: int = 0,
 ) -> Iterator[jax.Array]:
-    """Yields each word of the buckets from number `first` on, as a row."""
-    bits, row = levels_ref.shape[0].bit_length(), _rows(runs[0].shape)
-    bucket = first + jax.lax.broadcasted_iota(jnp.int32, row.shape, 1)
+    """For each word of the buckets from number `first` on, yields the tile that sums to it."""
+    bits = levels_ref.shape[0].bit_length()
+    row = jax.lax.broadcasted_iota(jnp.int32, runs[0].shape, axis)
+    bucket = first + jax.lax.broadcasted_iota(jnp.int32, row.shape, 1 - axis)
     for number, run in enumerate(runs):
         position = (bucket * BUCKET + number * WORD + row).astype(jnp.uint32)
         pair = reference.shares(run, norm), reference.uniform(position, seed_ref[0], seed_ref[1])
@@ -54,14 +55,18 @@ def words_of(
 
         codes = reference.signed(_over_levels(levels_ref, count, jnp.zeros_like(row)), run, bits)
         for word in range(bits):
-            yield _moved(codes, row * bits - word * WORD).sum(0, jnp.int32, keepdims=True)
+            yield _moved(codes, row * bits - word * WORD)
 
 
 def runs_of(
-    word_at: Callable[[int], jax.Array], norm: jax.Array, levels_ref: Any
+    word_at: Callable[[int], jax.Array], norm: jax.Array, levels_ref: Any, axis: int = 0
 ) -> Iterator[jax.Array]:
     """Yields the values of each run."""
-    bits, row = levels_ref.shape[0].bit_length(), _rows((WORD, norm.shape[1]))
+    bits, shape = (
+        levels_ref.shape[0].bit_length(),
+        (*norm.shape[:axis], WORD, *norm.shape[axis + 1 :]),
+    )
+    row = jax.lax.broadcasted_iota(jnp.int32, shape, axis)
     for number in range(RUNS):
         codes = jnp.zeros_like(row)
         for word in range(bits):
