@@ -29,9 +29,9 @@ from pallas_kernels.packed_matmul.case import Case as Product
 HIDDEN, MLP = 4096, 14336
 CASES = [
     Product(1, HIDDEN, MLP, INT4, 128),
-    Product(1, MLP, HIDDEN, INT4, 128, has_zero=True),
+    Product(1, MLP, HIDDEN, INT4, 128, zero_dtype="int8"),
     Product(1, HIDDEN, MLP, INT8, HIDDEN),
-    Product(1, HIDDEN, MLP, FP4, 16),
+    Product(1, HIDDEN, MLP, FP4, 16, scale_dtype="float32"),
     Product(512, HIDDEN, MLP, INT4, 128),
     Product(2, HIDDEN, MLP, INT4, 128, experts=8),
     Block(64, MLP, INT4),

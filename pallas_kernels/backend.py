@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from pallas_kernels import devices, sharding, trial, tuned
+from pallas_kernels import devices, rules, sharding, trial, tuned
 from pallas_kernels.kernel import Case, Kernel
 
 Implementation = Literal["reference", "gpu", "tpu", "gpu_interpret", "tpu_interpret"]
@@ -70,22 +70,24 @@ def choose(
         return None
     obstacle = obstacle or sharding.obstacle(mesh)
     listed = [] if obstacle else [each for each in case.kernels() if each.platform == platform]
+    reasons = [each.obstacle_on(None if interpret else device) for each in listed]
     able = [
         tuned.applied(each, case.variant, device.device_kind)
-        for each in listed
-        if not each.obstacle_on(device)
+        for each, reason in zip(listed, reasons, strict=True)
+        if not reason
     ]
     if implementation is None:
         # Without a mesh, jit may still spread the program over any of the devices.
         if mesh.empty and len(devices.attached(device)) > 1:
             return None
-        return next((each for each in able if each.gains and _is_sound(case, each, device)), None)
+        gaining = (each for each in able if each.suits and each.gains)
+        return next((each for each in gaining if _is_sound(case, each, device)), None)
     if not able and is_optional:
         return None
     if not able:
-        reasons = obstacle or "; ".join(dict.fromkeys(str(x.obstacle_on(device)) for x in listed))
+        cause = obstacle or "; ".join(dict.fromkeys(map(str, reasons)))
         raise ValueError(
-            f"implementation={implementation!r} cannot run here: {reasons}. "
+            f"implementation={implementation!r} cannot run here: {cause}. "
             "Pass implementation=None to fall back to the reference."
         )
     return dataclasses.replace(able[0], interpret=bool(interpret), forced=True)
@@ -104,7 +106,7 @@ def run(
     *operands: Any,
     **options: Hashable,
 ) -> Any:
-    """Runs one pass of an op.
+    """Runs one pass of an op. Its derivative is always the reference's.
 
     Args:
         kernel: The answer of `choose`.
@@ -133,9 +135,15 @@ def _run_kernel(
     if kernel.interpret:
         own = functools.partial(sharding.as_invariant, own)
     launched = functools.partial(launch, own)
+    defined = functools.partial(reference, **dict(options))
     if kernel.forced:
-        return launched(*operands)
-    # A machine with an accelerator can still compile this trace for its CPU.
-    branches = {_LOWERING_PLATFORMS[kernel.platform]: launched}
-    default = functools.partial(reference, **dict(options))
-    return jax.lax.platform_dependent(*operands, default=default, **branches)
+        return rules.with_derivative(launched, defined)(*operands)
+
+    def on_any_platform(*operands: Any) -> Any:
+        """A machine with an accelerator can still compile this trace for its CPU."""
+        branches = {_LOWERING_PLATFORMS[kernel.platform]: launched}
+        return jax.lax.platform_dependent(*operands, default=defined, **branches)
+
+    return rules.with_derivative(rules.in_short_batches(on_any_platform, defined), defined)(
+        *operands
+    )

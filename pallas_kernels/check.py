@@ -67,7 +67,10 @@ def measured(device: Any, limits: timing.Limits, deadline: float) -> Iterator[Re
     working = [(case, kernel) for case in cases.WORKING if (kernel := on_device(case, device))]
     for done, (case, kernel) in enumerate(working):
         share = (deadline - time.monotonic()) / (len(working) - done)
-        yield _tuned(case, kernel, limits, time.monotonic() + share)
+        try:
+            yield _tuned(case, kernel, limits, time.monotonic() + share)
+        except jax.errors.JaxRuntimeError as raised:  # As when the device is short of memory.
+            yield Result(case, kernel, f"could not be timed: {raised}")
 
 
 def _compared(case: Case, kernel: Kernel, trial: Callable[[], Trial]) -> tuple[Result, Any]:

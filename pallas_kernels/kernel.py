@@ -26,6 +26,7 @@ class Kernel:
         other_tiles: Those that tuning tries as well.
         obstacle: Why it cannot take this call, if it cannot.
         capabilities: The only major compute capabilities that it is written for, if any.
+        suits: Whether the call is large and regular enough for it to gain at all.
         gains: Whether to expect that it beats XLA, until that has been measured on the device.
         interpret: Whether it runs in the Pallas interpreter.
         forced: Whether to use it whatever platform the program is compiled for.
@@ -36,6 +37,7 @@ class Kernel:
     other_tiles: tuple[Any, ...] = ()
     obstacle: str | None = None
     capabilities: tuple[int, ...] | None = None
+    suits: bool = True
     gains: bool = True
     interpret: bool = False
     forced: bool = False
@@ -51,8 +53,8 @@ class Kernel:
         return ", ".join((devices.TITLES[self.backend], *generations))
 
     def obstacle_on(self, device: Any) -> str | None:
-        """Why it cannot run, with this JAX and this device."""
-        on_device = devices.device_obstacle(self.backend, device, self.capabilities)
+        """Why it cannot run, with this JAX and this device. None stands for the interpreter."""
+        on_device = device and devices.device_obstacle(self.backend, device, self.capabilities)
         return on_device or devices.jax_obstacle(self.backend) or self.obstacle
 
     def in_place_of(self, reference: Callable[..., Any], **options: Hashable) -> Callable[..., Any]:
@@ -101,7 +103,7 @@ class Case(abc.ABC):
 
     @abc.abstractmethod
     def small(self) -> Self:
-        """A quick call that takes the same path through a kernel, and fills no tile."""
+        """A quick call of the same kind, which spans several tiles and overhangs the last."""
 
     @abc.abstractmethod
     def operands(self, rng: np.random.Generator) -> tuple[Any, ...]:

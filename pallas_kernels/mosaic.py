@@ -15,7 +15,6 @@ from jax.experimental.pallas import mosaic_gpu
 plgpu: Any = mosaic_gpu  # Types are checked on a JAX that lacks some of its names.
 
 WARPS, LANES = 4, 32
-THREADS = WARPS * LANES
 
 
 def launch(
@@ -67,7 +66,7 @@ def spread(line: jax.Array, shape: tuple[int, int], axis: int, own_layout: Any) 
 
 
 def load(ref: Any, own_layout: Any) -> jax.Array:
-    """Reads device memory straight into registers."""
+    """Reads into registers, whatever the strides."""
     return plgpu.load(ref, layout=own_layout, optimized=False)
 
 

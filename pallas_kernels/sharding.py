@@ -39,6 +39,11 @@ def axes_of(x: jax.Array) -> tuple[str, ...]:
     return tuple(jax.tree.leaves(tuple(spec_of(x))))
 
 
+def shard_shape(x: jax.Array) -> tuple[int, ...]:
+    """Returns the shape of one device's part of `x`."""
+    return jax.typeof(x).sharding.shard_shape(x.shape) if axes_of(x) else x.shape
+
+
 def _following(x: jax.Array, shape: tuple[int, ...]) -> PartitionSpec:
     """The spec that lines an array of `shape` up with `x`, to which it broadcasts."""
     trailing = tuple(spec_of(x))[x.ndim - len(shape) :]

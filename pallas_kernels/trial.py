@@ -59,11 +59,13 @@ def passes(case: Case, kernel: Kernel, device: Any) -> bool:
     # A new thread has none of the caller's trace, mesh and settings.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         done = pool.submit(attempt)
+    if jax.process_count() > 1 and "RESOURCE_EXHAUSTED" in str(done.exception()):
+        done.result()  # It raises, as the other hosts may go on to compile another program.
     fault = f"raised {done.exception()!r:.400}" if done.exception() else done.result()
     if fault:
         warnings.warn(
             f"jaxcomp does not use its {devices.TITLES[kernel.backend]} kernel for {case.variant} "
-            f"on this {device.device_kind}: on {case.size}, it {fault}. Results stay right. "
+            f"on this {device.device_kind}: on {case.size}, it {fault}. It takes the reference. "
             "Please report the output of `jaxcomp kernels`.",
             RuntimeWarning,
             stacklevel=2,

@@ -19,7 +19,7 @@ _VERSION = 1
 
 
 def path(device_kind: str) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     name = re.sub(r"\W+", "-", f"{device_kind} jax {jax.__version__}").lower()
     return folder / "jaxcomp" / "kernels" / f"{name}.json"
 

@@ -116,9 +116,10 @@ def _keep(results: list[check.Result], device_kind: str) -> None:
             kernels[each.case.variant] = dataclasses.replace(each.kernel, gains=False)
     if untried := sum(each.untried for each in results):
         print(f"\nThere was no time to try {untried} of the tile sizes.")
-    print(
-        f"\nLater programs read what was measured from {tuned.save(device_kind, kernels.items())}."
-    )
+    try:
+        print(f"\nLater programs will read {tuned.save(device_kind, kernels.items())}.")
+    except OSError as error:
+        print(f"\nThe tuning is not saved: {error}. Set XDG_CACHE_HOME to a writable folder.")
 
 
 def _cause(result: check.Result) -> str:

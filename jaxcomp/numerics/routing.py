@@ -142,3 +142,11 @@ def _backward(expand: Expand, operands: Any, dy: jax.Array) -> tuple[jax.Array, 
 # `routed_matmul` for a stack in any form, as `multiply(expand, x, stack, chosen)`.
 multiply = jax.custom_vjp(_multiply, nondiff_argnums=(0,))
 multiply.defvjp(_forward, _backward)
+
+# Gives the gradient of `multiply` to a result that was found in another way, as
+# `as_multiplied(expand, x, stack, chosen, result)`.
+as_multiplied = jax.custom_vjp(lambda expand, x, stack, chosen, y: y, nondiff_argnums=(0,))
+as_multiplied.defvjp(
+    lambda expand, *operands: (operands[3], operands[:3]),
+    lambda expand, operands, dy: (*_backward(expand, operands, dy), None),
+)

@@ -42,9 +42,7 @@ class Scales(NamedTuple):
     def for_kernels(self, grid: Grid) -> tuple[jax.Array, jax.Array | None]:
         """`expand`, but a plain scale and zero point keep their dtypes, and so are not copied."""
         is_plain = self.super_scale is None and self.minimum is None
-        return (
-            (self.scale, self.zero) if is_plain and self.scale.itemsize > 1 else self.expand(grid)
-        )
+        return (self.scale, self.zero) if is_plain else self.expand(grid)
 
 
 def _product(own: jax.Array, shared: jax.Array | None) -> jax.Array:

@@ -51,7 +51,7 @@ class Case(kernel.Case):
         return _KERNELS
 
     def small(self) -> Self:
-        return dataclasses.replace(self, buckets=101)
+        return dataclasses.replace(self, buckets=601)
 
     def operands(self, rng: np.random.Generator) -> tuple[Any, ...]:
         levels = np.linspace(0, 1, 2 ** (self.bits - 1), dtype=np.float32) ** 2

@@ -66,10 +66,10 @@ class Case(kernel.Case):
         ]
 
     def small(self) -> Self:
-        # Tiles are as wide as the next power of two.
-        columns = 131 if self.per == "tensor" else min(1 << (self.shape[-1] - 1).bit_length(), 512)
+        # Tiles are as wide as the next power of two, and a TPU's are the largest.
+        columns = max(min(1 << (self.shape[-1] - 1).bit_length(), 2 * _TPU.columns) - 1, 2)
         ends = self.ends if isinstance(self.ends, Grid | None) else (-8, 7)
-        return dataclasses.replace(self, shape=(67, max(columns - 1, 2)), ends=ends)
+        return dataclasses.replace(self, shape=(_TPU.size // columns + 67, columns), ends=ends)
 
     def operands(self, rng: np.random.Generator) -> tuple[Any, ...]:
         # No value is near a tie or an end of the grid, where devices may rightly disagree.

@@ -15,7 +15,7 @@ from pallas_kernels import mosaic, sharding
 from pallas_kernels.fake_quant.case import Tiles
 from pallas_kernels.fake_quant.passes import Body, Passes, is_per_row
 
-_RUN, _LEAST_COLUMNS = 4, 16  # Mosaic sums no longer runs across warps.
+_RUN, _LEAST_COLUMNS = 4, 16  # Mosaic can sum runs of up to 4 across warps.
 
 
 def _map_blocks(

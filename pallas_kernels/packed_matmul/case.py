@@ -59,8 +59,9 @@ class Case(kernel.Case):
     grid: Grid
     group: int
     dtype: str = "bfloat16"
-    has_zero: bool = False
     experts: int = 0
+    scale_dtype: str = "bfloat16"
+    zero_dtype: str | None = None
 
     @property
     def is_few(self) -> bool:
@@ -77,7 +78,7 @@ class Case(kernel.Case):
     def size(self) -> str:
         stack = f"{self.experts} of " if self.experts else ""
         shapes = f"[{self.tokens}, {self.inputs}] by {stack}[{self.outputs}, {self.inputs}]"
-        return f"{shapes}, groups of {self.group}{' with zero points' * self.has_zero}"
+        return f"{shapes}, groups of {self.group}{' with zero points' * bool(self.zero_dtype)}"
 
     @property
     def tolerance(self) -> float:
@@ -96,13 +97,21 @@ class Case(kernel.Case):
     def kernels(self) -> list[Kernel]:
         is_large = self.outputs * self.inputs * max(self.experts, 1) > _SMALL_WEIGHT
         # Each tile of tokens expands the weight again, and float32 takes several products.
-        gains = self.is_few and is_large and self.dtype != "float32"
+        gains = self.is_few and self.dtype != "float32"
         is_aligned = self.inputs * self.grid.bits % (WORD * ROW_WORDS) == 0
         found = []
         for capability in (HOPPER, BLACKWELL):
             first, *others = _mosaic_tiles(self.is_few, capability == BLACKWELL)
             found.append(
-                Kernel("mosaic_gpu", first, (*others,), None, (capability,), gains and is_aligned)
+                Kernel(
+                    "mosaic_gpu",
+                    first,
+                    (*others,),
+                    None,
+                    (capability,),
+                    is_large and is_aligned,
+                    gains,
+                )
             )
         if self.experts:
             return found
@@ -112,7 +121,7 @@ class Case(kernel.Case):
         others = [*variations(triton, outputs=(64,), blocks=(512, 2048))]
         return [
             *found,
-            Kernel("triton", triton, (*others,), other or half, gains=gains),
+            Kernel("triton", triton, (*others,), other or half, suits=is_large, gains=gains),
             Kernel("tpu", tpu, variations(tpu, tokens=(128,), outputs=(128, 512)), half),
         ]
 
@@ -128,7 +137,7 @@ class Case(kernel.Case):
             "tokens": tokens * max(experts, 1),
             "inputs": math.lcm(inputs, group),
         }
-        return dataclasses.replace(self, outputs=200, group=group, experts=experts, **shape)
+        return dataclasses.replace(self, outputs=300, group=group, experts=experts, **shape)
 
     def operands(self, rng: np.random.Generator) -> tuple[Any, ...]:
         rows = (self.experts, self.outputs) if self.experts else (self.outputs,)
@@ -138,8 +147,8 @@ class Case(kernel.Case):
         if self.grid == FP8:
             words &= np.uint32(0xF7F7F7F7)  # No NaN.
         groups = *rows, self.inputs // self.group
-        scale = ((1 + rng.random(groups, np.float32)) / self.grid.high).astype(self.dtype)
-        zero = rng.integers(-2, 2, groups, np.int8) if self.has_zero else None
+        scale = ((1 + rng.random(groups, np.float32)) / self.grid.high).astype(self.scale_dtype)
+        zero = rng.integers(-2, 2, groups).astype(self.zero_dtype) if self.zero_dtype else None
         x = rng.standard_normal((self.tokens, self.inputs), np.float32).astype(self.dtype)
         if not self.experts:
             return x, words, scale, zero

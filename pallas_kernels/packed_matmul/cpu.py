@@ -22,6 +22,7 @@ _LEAST_WEIGHTS = 2**16
 
 def gains(x: jax.Array, words: jax.Array, case: Case) -> bool:
     suits = case.tokens <= _MOST_TOKENS and case.outputs * case.inputs >= _LEAST_WEIGHTS
+    suits &= not sharding.axes_of(x) + sharding.axes_of(words)
     return suits and case.dtype != "float16" and sharding.is_on_one_cpu(x, words)
 
 

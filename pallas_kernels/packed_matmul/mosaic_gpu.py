@@ -79,7 +79,10 @@ def _by_tile(
     tiles: Tiles,
     interpret: bool,
 ) -> jax.Array:
-    """Multiplies each tile of `x` by its owner in the stack. With none, its result is garbage."""
+    """Multiplies each tile of `x` by the stack's matrix that `owners` names, or by the only one.
+
+    A tile whose owner does not exist is left unwritten. No dtype loses precision in the product.
+    """
     words, *groups = stack
     experts, outputs, length = words.shape
     per_word, words_per_group = WORD // grid.bits, length // groups[0].shape[2]

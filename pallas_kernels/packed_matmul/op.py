@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import backend, packing, sharding
+from pallas_kernels import backend, packing, rules, sharding
 from pallas_kernels.backend import Implementation
 from pallas_kernels.grids import Grid
 from pallas_kernels.kernel import Kernel
@@ -41,15 +41,30 @@ def packed_matmul(
         precision: As for `jax.lax.dot_general`.
         implementation: As for `fake_quant`.
     """
-    case = _case(x, words, scale, zero, grid)
+    whole = _case(x, words, scale, zero, grid)
+    tokens, outputs = math.prod(sharding.shard_shape(x)[:-1]), sharding.shard_shape(words)[0]
+    case = dataclasses.replace(whole, tokens=tokens, outputs=outputs)
     obstacle = _obstacle(x, words, case)
     kernel = backend.choose(implementation, case, x, words, scale, obstacle=obstacle)
-    options = {"grid": grid, "precision": precision}
+    options: dict[str, Any] = {"grid": grid, "precision": precision}
+    defined: Callable[..., jax.Array] = functools.partial(reference.matmul, **options)
+    own: Callable[..., jax.Array]
+    is_automatic = backend.is_automatic(implementation)
     if kernel is not None:
-        return _in_kernel(kernel, reference.matmul, options, x, words, scale, zero)
-    if not obstacle and backend.is_automatic(implementation) and cpu.gains(x, words, case):
-        return _with_derivative(cpu.matmul, reference.matmul, options, x, words, scale, zero)
-    return reference.matmul(x, words, scale, zero, grid=grid, precision=precision)
+        own = functools.partial(_in_kernel, kernel, reference.matmul, options)
+    elif is_automatic and not obstacle and cpu.gains(x, words, case):
+        own = functools.partial(cpu.matmul, **options)
+    else:
+        return defined(x, words, scale, zero)
+
+    def batched(size: int, in_axes: Any) -> Callable[..., jax.Array]:
+        """A batch of inputs is more tokens, for which another way may be better."""
+        again = functools.partial(packed_matmul, **options)
+        return jax.vmap(own, in_axes) if jax.tree.leaves(in_axes[1:]) else again
+
+    if not is_automatic:
+        return own(x, words, scale, zero)
+    return rules.with_derivative(rules.with_batching(own, batched), defined)(x, words, scale, zero)
 
 
 def expert_matmul(
@@ -102,7 +117,13 @@ def _case(x: jax.Array, words: Any, scale: Any, zero: Any, grid: Grid) -> Case:
             f"{grid.bits}-bit matrix with {n} inputs."
         )
     tokens, group = math.prod(x.shape[:-1]), n // scale.shape[1]
-    return Case(tokens, n, len(words), grid, group, x.dtype.name, zero is not None)
+    dtypes = _loadable(scale.dtype), None if zero is None else _loadable(zero.dtype)
+    return Case(tokens, n, len(words), grid, group, x.dtype.name, 0, *dtypes)
+
+
+def _loadable(dtype: Any) -> str:
+    """The dtype in which a kernel gets scales or zero points of this one."""
+    return dtype.name if dtype.name in ("bfloat16", "float16", "int8") else "float32"
 
 
 def _obstacle(x: jax.Array, words: jax.Array, case: Case) -> str | None:
@@ -127,13 +148,12 @@ def _in_kernel(
     kernel: Kernel, definition: Any, options: Any, x: jax.Array, words: jax.Array, *rest: Any
 ) -> jax.Array:
     def for_each_row(groups: jax.Array) -> jax.Array:
-        return sharding.broadcast_beside(words, groups, (*words.shape[:-1], groups.shape[-1]))
+        shape = *words.shape[:-1], groups.shape[-1]
+        return sharding.broadcast_beside(words, groups.astype(_loadable(groups.dtype)), shape)
 
     leaves, tree = jax.tree.flatten((x, words, *jax.tree.map(for_each_row, rest[:2]), *rest[2:]))
-    run = functools.partial(backend.run, kernel, definition, _launch)
-    return _with_derivative(
-        run, definition, options, *jax.tree.unflatten(tree, sharding.vary_together(*leaves))
-    )
+    operands = jax.tree.unflatten(tree, sharding.vary_together(*leaves))
+    return backend.run(kernel, definition, _launch, *operands, **options)
 
 
 def _launch(kernel: Callable[..., jax.Array], x: jax.Array, words: jax.Array, *rest: Any) -> Any:
@@ -142,11 +162,3 @@ def _launch(kernel: Callable[..., jax.Array], x: jax.Array, words: jax.Array, *r
 
     spec = jax.P(*tuple(sharding.spec_of(x))[:-1], sharding.spec_of(words)[0])
     return sharding.per_shard(on_shard, spec, x, words, *rest)
-
-
-def _with_derivative(function: Any, definition: Any, options: Any, *operands: Any) -> jax.Array:
-    """Calls `function`, which gets the derivative of its `definition`."""
-    op = jax.custom_jvp(lambda *operands: function(*operands, **options))
-    defined = functools.partial(definition, **options)
-    op.defjvp(lambda primals, tangents: (op(*primals), jax.jvp(defined, primals, tangents)[1]))
-    return op(*operands)

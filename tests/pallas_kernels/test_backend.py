@@ -92,6 +92,23 @@ def test_a_gpu_multiplies_in_the_kernel_only_where_it_gains(tokens, dtype, outpu
     assert has_kernel(None) == is_chosen and has_kernel("gpu")
 
 
+@pytest.mark.parametrize(("batch", "has_kernel"), [(8, True), (70_000, False)])
+def test_a_long_mapped_axis_takes_the_reference(batch, has_kernel):
+    nested = jax.vmap(jax.vmap(lambda x: fake_quant(x, 0.25, 1.0, 0.5)))
+    with described(H100):
+        traced = jax.jit(nested).trace(jax.ShapeDtypeStruct((batch, 2, 8), np.float32))
+        assert (GPU_BACKEND in traced.lower(lowering_platforms=("cuda",)).as_text()) == has_kernel
+
+
+def test_tuning_does_not_give_a_small_product_to_the_kernel(attach):
+    attach(1, "gpu", "NVIDIA H100", "9.0")
+    large, small = (Product(512, size, size, INT4, 128) for size in (4096, 256))
+    assert backend.choose(None, large, X) is None
+    measured = dataclasses.replace(backend.choose("gpu", large, X), gains=True)
+    tuned.save("NVIDIA H100", [(large.variant, measured)])
+    assert backend.choose(None, large, X) and backend.choose(None, small, X) is None
+
+
 def test_symbolic_shapes_take_the_reference():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8"), np.float32)
     with described(V5E):
@@ -182,6 +199,8 @@ def test_a_damaged_record_of_tuning_is_named_and_passed_over(attach, content):
 def test_forcing_triton_on_a_t4_names_the_cause():
     with described(T4), pytest.raises(ValueError, match=r"capability 8\.0 or more.*Tesla T4"):
         backend.choose("gpu", CASE, X)
+    with described(T4):
+        assert backend.choose("gpu_interpret", CASE, X).interpret
 
 
 def test_the_environment_can_turn_the_kernels_off(monkeypatch):

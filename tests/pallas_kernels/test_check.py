@@ -162,7 +162,7 @@ def test_a_failed_trial_warns_once_and_stays_out_of_the_callers_trace(behaviour,
 @pytest.mark.gpu_kernels
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_a_real_kernel_passes_its_trial(tokens):
-    case = Product(tokens, 4096, 14336, INT4, 128, has_zero=True).small()
+    case = Product(tokens, 4096, 14336, INT4, 128, zero_dtype="int8").small()
     for each in (x for x in case.kernels() if x.backend == GPU_BACKEND):
         assert trial.passes(case, dataclasses.replace(each, interpret=True), jax.devices()[0])
 

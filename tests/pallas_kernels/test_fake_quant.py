@@ -174,8 +174,10 @@ def test_vmap_over_the_scalars(implementation):
     assert_matches(results, closed_form(*arguments))
 
 
-def test_a_second_derivative_passes_straight_through():
-    assert jax.jit(jax.grad(jax.grad(lambda x: fake_quant(x, 0.25, 1.0) ** 2)))(0.3) == 2
+@pytest.mark.parametrize("implementation", EVERY)
+def test_a_second_derivative_passes_straight_through(implementation):
+    quantize = using(implementation)
+    assert jax.jit(jax.grad(jax.grad(lambda x: quantize(x, 0.25, 1.0) ** 2)))(0.3) == 2
 
 
 def test_eager_call_with_python_numbers():

@@ -102,6 +102,16 @@ def test_a_cpu_multiplies_by_place_with_the_same_result_and_gradient(case):
     )
 
 
+def test_on_a_cpu_a_mapped_axis_counts_as_tokens():
+    (x, *packed), weight = operands((300, 256), 260, (260, 2), INT4, True)
+    matmul = functools.partial(packed_matmul, grid=INT4)
+    by_token = jax.jit(jax.vmap(matmul, (0, None, None, None))).lower(x, *packed).compile()
+    assert by_token.memory_analysis().temp_size_in_bytes < 3 * 4 * weight.size
+    np.testing.assert_allclose(by_token(x, *packed), x @ weight.T, atol=2e-4)
+    stacked = jax.vmap(matmul)(x[:2], *(np.stack([each, each]) for each in packed))
+    np.testing.assert_allclose(stacked, x[:2] @ weight.T, atol=2e-4)
+
+
 @pytest.mark.skipif(GPU_BACKEND == "triton", reason="only Mosaic GPU has this kernel")
 @pytest.mark.parametrize("chosen", [[3], [2, -1, 0, 4, 2, 2, 9], [1] * 37 + [0, 3]])
 def test_each_token_meets_its_own_expert(chosen):

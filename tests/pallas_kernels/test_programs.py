@@ -61,5 +61,7 @@ def test_packed_experts_reach_the_kernel(is_ragged):
     options = {"method": "rtn", "implementation": "gpu_interpret"}
     apply, params = jaxcomp.quantize(model, floats, [(x,)], **options)
     assert "packed_matmul" in str(jax.make_jaxpr(apply)(params, x))
-    expected = model({"w": params["w"].dequantize()}, x)
-    np.testing.assert_allclose(jax.jit(apply)(params, x), expected, atol=1e-4)
+    expected = jax.vjp(lambda x: model({"w": params["w"].dequantize()}, x), x)
+    result, pullback = jax.vjp(jax.jit(lambda x: apply(params, x)), x)
+    np.testing.assert_allclose(result, expected[0], atol=1e-4)
+    np.testing.assert_allclose(pullback(result)[0], expected[1](result)[0], atol=1e-4)

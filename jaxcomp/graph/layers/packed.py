@@ -87,12 +87,16 @@ def _multiply(
     whole_rows = product.rows == array.rows and product.piece_inputs is None
     if product.is_routed and _is_whole_stack(product, array):
         found = None if recast else _in_kernel(product, array, x, operands[2], implementation)
-        if found is not None:
-            return [found]
         if product.node.primitive == trace.ROUTED:
             one = dataclasses.replace(array, shape=array.shape[1:], rows=(0,), _inputs=None)
             expand = functools.partial(_expert, jax.tree.structure(one))
-            return [routing.multiply(expand, x, jax.tree.leaves(one), operands[2])]
+            routed = expand, x, jax.tree.leaves(one), operands[2]
+            if found is None:
+                return [routing.multiply(*routed)]
+            # The kernel's own derivative would expand every expert.
+            return [routing.as_multiplied(*routed, jax.lax.stop_gradient(found))]
+        if found is not None:
+            return [found]
     if not product.is_plain or not whole_rows or recast:
         return with_dense_weight(x)
 

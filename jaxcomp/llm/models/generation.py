@@ -39,10 +39,12 @@ class Sampler:
         self.dtype = working_dtype(params["embed_tokens"]["weight"].dtype)
         ends = {name: part for name, part in params.items() if name != "layers"}
         self._spec, self._ends = spec, jax.tree.map(lambda x: x.astype(self.dtype), ends)
-        self._stacks, self._bounds = stacks.stack(spec.blocks, map(self._own, params["layers"]))
+        self._stacks, self._bounds = stacks.stack(
+            spec.blocks, map(self._in_working_dtype, params["layers"])
+        )
 
-    def _own(self, block: Params) -> Params:
-        """Packed weights expand straight to the working dtype, which lets them stay packed."""
+    def _in_working_dtype(self, block: Params) -> Params:
+        """Packed weights are not first rounded to their own dtype, and so can stay packed."""
 
         def is_packed(leaf: Any) -> bool:
             return isinstance(leaf, QuantizedArray)
