@@ -56,6 +56,8 @@ def _read(file: Path) -> dict[tuple[str, str], tuple[dict[str, Any], bool]]:
     try:
         if (saved := json.loads(file.read_bytes()))["version"] != _VERSION:
             raise ValueError(f"it has version {saved['version']}")
+        if not all(type(x["tiles"]) is dict and type(x["gains"]) is bool for x in saved["kernels"]):
+            raise ValueError("an entry's tiles or gains have the wrong type")
         return {(x["variant"], x["backend"]): (x["tiles"], x["gains"]) for x in saved["kernels"]}
     except FileNotFoundError:
         return {}

@@ -49,7 +49,7 @@ def _table() -> tuple[list[check.Result], dict[str, Any]]:
         "packages": versions,
         "device": device.device_kind,
     }
-    report |= {"limits": None, "checks": []}
+    report |= {"limits": None, "checks": [], "not_checked": {}}
     listed = ", ".join(map(" ".join, versions.items()))
     print(f"{listed} on Python {platform.python_version()}, {platform.machine()}.")
     print(f"Device: {device.device_kind} ({' '.join(device.client.platform_version.split())}).")
@@ -58,6 +58,7 @@ def _table() -> tuple[list[check.Result], dict[str, Any]]:
         for backend, title in devices.TITLES.items():
             if missing := devices.jax_obstacle(backend):
                 print(f"The {title} kernels are not checked: {missing}.")
+                report["not_checked"][title] = missing
         results, times = check.interpreted(), {}
     else:
         report["limits"] = (limits := timing.Limits.measure())._asdict()

@@ -72,7 +72,7 @@ def quantize(
       report: called with a `LayerReport` for each matrix.
       kwargs: keyword arguments for `apply`.
       state: a mask over `params` that marks running state, such as BatchNorm's.
-      implementation: forces a kernel: "reference", "gpu" or "tpu". By default the platform decides.
+      implementation: forces a back end of the kernels. By default the platform decides.
       **options: those of the recipe.
 
     Returns:

@@ -56,7 +56,7 @@ def fake_quantize(
       exclude: patterns for layers that stay float, such as "Dense_0" or "head/*".
       kwargs: keyword arguments for `apply`. Calibrate an untrained BatchNorm in training mode.
       state: a mask over `params` that marks running state, such as BatchNorm's.
-      implementation: forces a kernel: "reference", "gpu" or "tpu". By default the platform decides.
+      implementation: forces a back end of the kernels. By default the platform decides.
 
     Returns:
       A function that is called like `apply`, and its parameters: `{"model": params, "quant": ...}`.

@@ -187,7 +187,16 @@ def test_what_was_measured_decides_on_that_kind_of_device(attach):
     assert backend.choose(None, CASE, X) == usual
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"version": 2}', '{"version": 1, "kernels": [3]}'])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "[]",
+        '{"version": 2}',
+        '{"version": 1, "kernels": [3]}',
+        '{"version": 1, "kernels": [{"variant": "a", "backend": "tpu", "tiles": {}, "gains": []}]}',
+    ],
+)
 def test_a_damaged_record_of_tuning_is_named_and_passed_over(attach, content):
     attach(1, "tpu", "TPU v5 lite")
     (file := tuned.path("TPU v5 lite")).parent.mkdir(parents=True)

@@ -21,6 +21,8 @@ def test_on_a_cpu_every_kernel_is_interpreted_and_agrees(capsys):
     assert "Pallas interpreter" in printed.err and "no GPU or TPU" in printed.err
     checks = json.loads(printed.out)["checks"]
     assert printed.err.count("| ok |") == len(checks)
+    left_out = json.loads(printed.out)["not_checked"]
+    assert list(left_out) == ["Mosaic GPU" if GPU_BACKEND == "triton" else "Triton"]
     for backend in (GPU_BACKEND, "tpu"):
         own = [x["kernel"] for x in checks if x["backend"].startswith(devices.TITLES[backend])]
         for name in ("fake_quant", "LSQ", "gptq_block", "packed_matmul", "encode", "decode"):
